@@ -1,0 +1,3 @@
+from convflow.cli.main import main
+
+main()

@@ -1,0 +1,214 @@
+"""From a plan to a finished program."""
+
+import numpy as np
+
+from convflow.codegen.builder import Function
+from convflow.codegen.contraction import emit_contraction
+from convflow.codegen.kernel import Address, Launch, LaunchArgument
+from convflow.codegen.loops import emit_loops
+from convflow.codegen.machine import object_code
+from convflow.codegen.pool import worker_function
+from convflow.codegen.slots import assign_slots
+from convflow.codegen.table import Table
+from convflow.codegen.walker import walker_function
+from convflow.errors import IndexRangeError
+from convflow.ir.dtypes import Array
+from convflow.ir.executable import (
+    ALIGNMENT,
+    Argument,
+    Executable,
+    InputPort,
+    LaunchInfo,
+    Message,
+    Opcode,
+    OutputPort,
+    Register,
+)
+from convflow.ir.expressions import Buffer
+from convflow.ir.graph import Origin
+from convflow.ir.plan import (
+    Assign,
+    BindSizes,
+    Branch,
+    Contract,
+    Kernel,
+    Loops,
+    Move,
+    Plan,
+    Repeat,
+    Step,
+    Verify,
+    WriteSizes,
+)
+from convflow.ir.sizes import Dim
+from convflow.target import Target
+
+
+def assemble(plan: Plan, target: Target) -> Executable:
+    return _Assembler(plan, target).assemble()
+
+
+class _Assembler:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self.plan, self.target, self.table = plan, target, Table()
+        slot_of = assign_slots(plan)
+        self.slots = [self.new_slot() for _ in range(max(slot_of.values(), default=-1) + 2)]
+        self.scratch = self.slots[-1]
+        self.addresses = {buffer: self.slots[slot] for buffer, slot in slot_of.items()}
+        self.reserved: set[Buffer] = set()
+        self.constant_offsets: dict[Buffer, int] = {}
+        self.constant_bytes = 0
+        self.functions: dict[Function, int] = {}
+        self.messages: list[Message] = []
+        self.launches: list[LaunchInfo] = []
+        self.most_arguments = 0
+
+    def new_slot(self) -> int:
+        address = self.table.new_register()
+        self.table.new_register()
+        return address
+
+    def assemble(self) -> Executable:
+        table, inputs = self.table, []
+        for buffer, symbols in self.plan.inputs:
+            self.addresses[buffer] = table.new_register()
+            open_sizes = [(axis, table.symbol(symbol)) for axis, symbol in enumerate(symbols) if symbol]
+            inputs.append(InputPort(self.addresses[buffer], open_sizes))
+        self.run(self.plan.steps)
+        outputs = [
+            OutputPort(self.addresses[buffer], buffer.dtype.name, [table.size(size) for size in shape])
+            for buffer, shape in self.plan.outputs
+        ]
+        table.emit(Opcode.FINISH)
+        walker, worker = walker_function(self.target), worker_function(self.target)
+        return Executable(
+            table=np.array(table.words, np.int64),
+            registers=np.array(table.registers, np.int64),
+            constants=self.constants(),
+            objects={
+                function.name: object_code(function, self.target) for function in (walker, worker, *self.functions)
+            },
+            addresses=[(register, function.name) for function, register in self.functions.items()],
+            walker=walker.name,
+            worker=worker.name,
+            slots=self.slots,
+            argument_words=Argument.FIRST + self.most_arguments,
+            inputs=inputs,
+            outputs=outputs,
+            messages=self.messages,
+            launches=self.launches,
+        )
+
+    def constants(self) -> Array:
+        memory = np.zeros(self.constant_bytes + ALIGNMENT, np.uint8)
+        memory = memory[-memory.ctypes.data % ALIGNMENT :][: self.constant_bytes]
+        for buffer, offset in self.constant_offsets.items():
+            assert buffer.data is not None
+            memory[offset : offset + buffer.data.nbytes].view(buffer.dtype).reshape(buffer.data.shape)[...] = (
+                buffer.data
+            )
+        return memory
+
+    def run(self, steps: list[Step]) -> None:
+        table = self.table
+        for step in steps:
+            match step:
+                case Kernel() if 0 in step.shape:
+                    for buffer in step.writes():
+                        self.reserve(buffer)
+                case Loops():
+                    self.launch(step, emit_loops(step, self.target))
+                case Contract():
+                    self.launch(step, emit_contraction(step, self.target))
+                case WriteSizes():
+                    self.reserve(step.buffer)
+                    for index, size in enumerate(step.sizes):
+                        table.emit(Opcode.STORE, table.size(size), *self.operand(Address(step.buffer, index)))
+                case BindSizes():
+                    for index, symbol in enumerate(step.symbols):
+                        table.emit(Opcode.LOAD, table.symbol(symbol), *self.operand(Address(step.buffer, index)))
+                case Assign():
+                    self.assign(step)
+                case Verify(check):
+                    with table.skipped_if_zero(self.negation(check.condition)):
+                        parts = [part if isinstance(part, str) else table.size(part) for part in check.message]
+                        table.emit(Opcode.FAIL, self.message(Message(check.error.__name__, parts)))
+                case Move():
+                    table.emit(Opcode.SWAP, self.addresses[step.source], self.addresses[step.target])
+                case Branch():
+                    for condition, block in (
+                        (table.size(step.condition), step.if_true),
+                        (self.negation(step.condition), step.if_false),
+                    ):
+                        with table.skipped_if_zero(condition):
+                            self.run(block)
+                case Repeat():
+                    start = len(table.words)
+                    with table.skipped_if_zero(table.symbol(step.condition)):
+                        self.run(step.body)
+                        table.emit(Opcode.JUMP_IF_ZERO, Register.ZERO, start)
+
+    def negation(self, condition: Dim) -> int:
+        return self.table.combine(Opcode.IS_ZERO, [self.table.size(condition), Register.ZERO])
+
+    def assign(self, step: Assign) -> None:
+        table = self.table
+        sources = [table.size(size) for size in step.values.values()]
+        targets = [table.symbol(symbol) for symbol in step.values]
+        for index, source in enumerate(sources):
+            if source in targets[:index]:  # it would be overwritten before it is read
+                sources[index] = table.new_register()
+                table.emit(Opcode.COPY, sources[index], source)
+        for target, source in zip(targets, sources, strict=True):
+            table.emit(Opcode.COPY, target, source)
+
+    def message(self, message: Message) -> int:
+        self.messages.append(message)
+        return len(self.messages) - 1
+
+    def reserve(self, buffer: Buffer) -> None:
+        if buffer not in self.reserved:
+            self.reserved.add(buffer)
+            size = self.table.size(buffer.count * buffer.dtype.itemsize)
+            self.table.emit(Opcode.RESERVE, self.addresses[buffer], size, len(self.launches))
+
+    def operand(self, argument: LaunchArgument) -> tuple[int, int]:
+        table = self.table
+        if isinstance(argument, Address):
+            buffer, offset = argument.buffer, argument.offset * argument.buffer.dtype.itemsize
+            if buffer.data is None:
+                return Register.ZERO if buffer.count == 0 else self.addresses[buffer], table.size(offset)
+            if buffer not in self.constant_offsets:
+                self.constant_offsets[buffer] = self.constant_bytes
+                self.constant_bytes += -(-buffer.data.nbytes // ALIGNMENT) * ALIGNMENT
+            return Register.CONSTANTS, table.size(offset + self.constant_offsets[buffer])
+        if isinstance(argument, Function):
+            if argument not in self.functions:
+                self.functions[argument] = table.new_register()
+            return self.functions[argument], Register.ZERO
+        if isinstance(argument, Origin):
+            return table.size(self.message(Message(IndexRangeError.__name__, [str(argument)]))), Register.ZERO
+        return table.size(argument), Register.ZERO
+
+    def launch(self, kernel: Kernel, launch: Launch) -> None:
+        table, number = self.table, len(self.launches)
+        for buffer in kernel.writes():
+            self.reserve(buffer)
+        scratch = table.size(launch.scratch_bytes)
+        if launch.scratch_bytes != 0:
+            table.emit(
+                Opcode.RESERVE, self.scratch, table.combine(Opcode.MULTIPLY, [scratch, Register.THREADS]), number
+            )
+        words = [
+            self.operand(launch.function)[0],
+            table.size(launch.tasks),
+            table.size(launch.flops),
+            self.scratch,
+            scratch,
+        ]
+        words += [register for argument in launch.arguments for register in self.operand(argument)]
+        table.emit(Opcode.LAUNCH, number, len(launch.arguments))
+        table.words += words
+        self.most_arguments = max(self.most_arguments, len(launch.arguments))
+        first = kernel.origins[0]
+        self.launches.append(LaunchInfo(first.name, first.op_type, [origin.name for origin in kernel.origins]))

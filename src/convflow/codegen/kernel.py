@@ -1,0 +1,144 @@
+"""What all kernels share: the calling convention, arguments, and the division of work into tasks.
+
+A kernel is `void(int64 *arguments, int64 task, void *scratch)`. Sizes and strides are arguments unless they
+are 0 or 1, so one compiled kernel serves every launch that differs only in them.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from convflow.codegen.builder import I64, POINTER, Code, Function, Index, Reg, Type
+from convflow.codegen.formats import memory_type
+from convflow.ir import sizes
+from convflow.ir.executable import Argument
+from convflow.ir.expressions import Buffer, Expr, Load, Strided, parts
+from convflow.ir.graph import Origin
+from convflow.ir.sizes import Dim
+from convflow.target import Target
+
+
+@dataclass(frozen=True)
+class Address:
+    buffer: Buffer
+    offset: Dim
+
+
+LaunchArgument = Dim | Address | Function | Origin
+"""A function is passed by address, and a node to blame by the number of its message."""
+
+
+@dataclass
+class Launch:
+    function: Function
+    arguments: list[LaunchArgument]
+    tasks: Dim
+    flops: Dim
+    scratch_bytes: Dim
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Where a leaf of an expression is at the corner of a box, and how it moves along each axis.
+
+    `base` is a pointer to `element`s, or for a position (no `element`) an integer. `may_be_dense` lists the
+    axes whose stride may turn out to be 1.
+    """
+
+    base: Reg
+    element: Type | None
+    strides: tuple[Index, ...]
+    may_be_dense: frozenset[int] = frozenset()
+    indexed: tuple[tuple[Index, Index], ...] = ()
+    message: Index = 0
+
+    def moves_along(self, axis: int) -> bool:
+        return not is_number(self.strides[axis], 0)
+
+    def is_dense_along(self, axis: int) -> bool:
+        return is_number(self.strides[axis], 1)
+
+    def moved(self, steps: Iterable[tuple[int, Index]]) -> "Cursor":
+        base = self.base
+        for axis, count in steps:
+            if self.moves_along(axis) and not is_number(count, 0):
+                distance = count * self.strides[axis]
+                base = base + distance if self.element is None else base.at(distance, self.element)
+        return replace(self, base=base)
+
+
+Cursors = dict[Expr, Cursor]
+
+
+def is_number(index: Index, number: int) -> bool:
+    return isinstance(index, int) and index == number
+
+
+@dataclass
+class Box:
+    """The part of an iteration space that one task covers."""
+
+    starts: list[Index] = field(default_factory=list)
+    extents: list[Index] = field(default_factory=list)
+
+
+class KernelCode(Code):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, [POINTER, I64, POINTER])
+        self.words, self.task, self.scratch = self.parameters
+        self._arguments: list[LaunchArgument] = []
+
+    def argument(self, source: LaunchArgument) -> Reg:
+        self._arguments.append(source)
+        with self.at_entry():
+            type = POINTER if isinstance(source, Address | Function) else I64
+            return self.words.at(Argument.FIRST + len(self._arguments) - 1, I64).load(type)
+
+    def size(self, size: Dim) -> Index:
+        return size if isinstance(size, int) and size in (0, 1) else self.argument(size)
+
+    def cursors(self, roots: Iterable[Expr], without: Expr | None = None) -> Cursors:
+        return {part: self._cursor(part) for part in parts(*roots) if isinstance(part, Strided) and part is not without}
+
+    def _cursor(self, leaf: Strided) -> Cursor:
+        affine = leaf.affine
+        strides = tuple(map(self.size, affine.strides))
+        if not isinstance(leaf, Load):
+            return Cursor(self.argument(affine.offset), None, strides)
+        return Cursor(
+            self.argument(Address(leaf.buffer, affine.offset)),
+            memory_type(leaf.dtype),
+            strides,
+            frozenset(axis for axis, stride in enumerate(affine.strides) if sizes.nominal(stride) == 1),
+            tuple((self.argument(size), self.size(stride)) for size, stride in leaf.indexed),
+            self.argument(leaf.origin) if leaf.origin else 0,
+        )
+
+    def box(self, shape: Sequence[Dim], tile: Sequence[Dim], order: Sequence[int]) -> Box:
+        """This task's box. Tasks count through the tiles with the last axis of `order` fastest."""
+        box, rest = Box([0] * len(shape), [0] * len(shape)), self.task
+        for axis in reversed(order):
+            size = self.size(shape[axis])
+            if tile[axis] == shape[axis] and is_number(size, 1):
+                box.extents[axis] = 1
+                continue
+            step = self.size(tile[axis])
+            count = (size + step - 1) // step
+            box.starts[axis], rest = rest % count * step, rest // count
+            box.extents[axis] = 1 if is_number(step, 1) else self.min(step, size - box.starts[axis])
+        return box
+
+    def report_fault(self, message: Index, index: Reg, size: Index) -> None:
+        """Record an index that is out of range, unless another task has, and end this task."""
+        earlier = self.value(I64, f"atomicrmw or {self.words}, i64 {1 << 62} seq_cst")
+        with self.when(earlier.eq(0)):
+            self.words.store(index, Argument.FAULT_INDEX)
+            self.words.store(size, Argument.FAULT_SIZE)
+            self.value(I64, f"atomicrmw or {self.words}, {self.index(message)} seq_cst")
+        self.leave()
+
+    def launch(self, family: str, tasks: Dim, flops: Dim, scratch_bytes: Dim = 0) -> Launch:
+        return Launch(self.finish(family), self._arguments, tasks, flops, scratch_bytes)
+
+
+def count_tasks(shape: Sequence[Dim], tile: Sequence[Dim]) -> Dim:
+    return sizes.product(sizes.ceil_divide(size, step) for size, step in zip(shape, tile, strict=True))

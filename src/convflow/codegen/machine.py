@@ -1,0 +1,86 @@
+"""LLVM IR to object code."""
+
+import struct
+import threading
+from collections import OrderedDict
+from functools import cache
+from typing import Any
+
+from llvmlite import binding
+
+from convflow import debug
+from convflow.codegen.builder import Function
+from convflow.target import Target
+
+_MATHS = ("floor", "ceil", "rint", "fmod", "pow", "erf", "sin", "cos")
+LIBRARY_FUNCTIONS = frozenset(
+    [*_MATHS, *(f"{name}f" for name in _MATHS), "memset", "memcpy", "memmove", "clock_gettime", "sched_yield"]
+    + ["pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_signal"]
+)
+"""All that generated code may call. LLVM ends the process over a symbol that it cannot find."""
+
+_REMEMBERED = 4096
+_objects: OrderedDict[str, bytes] = OrderedDict()
+_lock = threading.Lock()
+compiled = 0
+"""How many functions this process has compiled."""
+
+
+@cache
+def _machine(target: Target) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    llvm_target = binding.Target.from_triple(target.triple)
+    # The loader may put an object's sections any distance apart, which only the large code model allows.
+    return llvm_target.create_target_machine(target.cpu, target.features, reloc="static", codemodel="large", jit=True)
+
+
+def _optimized(function: Function, target: Target, context: Any) -> Any:
+    machine = _machine(target)
+    module = binding.parse_assembly(function.text, context)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # The emitters vectorise, unroll and hoist for themselves; only variables and empty blocks need tidying.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, _pass_builder(target))
+    return module
+
+
+def _pass_builder(target: Target) -> Any:
+    return binding.create_pass_builder(_machine(target), binding.create_pipeline_tuning_options())
+
+
+def assembly(function: Function, target: Target) -> str:
+    with binding.create_context() as context, _optimized(function, target, context) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+def object_code(function: Function, target: Target) -> bytes:
+    global compiled
+    with _lock:
+        if function.name not in _objects:
+            debug.show("llvm", function.name, lambda: function.text)
+            debug.show("asm", function.name, lambda: assembly(function, target))
+            with binding.create_context() as context, _optimized(function, target, context) as module:
+                code = _machine(target).emit_object(module)
+            unknown = undefined_symbols(code) - LIBRARY_FUNCTIONS
+            assert not unknown, f"{function.name} calls {sorted(unknown)}"
+            _objects[function.name] = code
+            compiled += 1
+            if len(_objects) > _REMEMBERED:
+                _objects.popitem(last=False)
+        _objects.move_to_end(function.name)
+        return _objects[function.name]
+
+
+def undefined_symbols(code: bytes) -> set[str]:
+    """Of a 64-bit ELF object; for other formats, nothing."""
+    sections = {section.name(): section.data() for section in binding.ObjectFileRef.from_data(code).sections()}
+    names = sections.get(b".strtab", b"")
+    entries = struct.iter_unpack("=IBBHQQ", sections.get(b".symtab", b""))
+    found = {
+        names[name : names.index(0, name)].decode() for name, _, _, section, _, _ in entries if name and not section
+    }
+    return found - {"_GLOBAL_OFFSET_TABLE_"}

@@ -1,0 +1,185 @@
+"""Transcendental functions on vectors.
+
+In float32 each is within 4 units in the last place, and NaN and the infinities behave as in C, except that
+`exp` returns 0 for a result below the least normal number. In float64, `erf`, `sin`, `cos` and `power` call
+the C library for each lane.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convflow.codegen.builder import F32, F64, I32, Reg, Variable
+
+
+class _Format(NamedTuple):
+    fraction_bits: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    ln2_high: float  # short enough that its product with an exponent is exact
+
+
+_FORMATS = {32: _Format(23, 127, 7, 5, 0.693359375), 64: _Format(52, 1023, 13, 11, 0.6931471803691238)}
+_LN2_LOW = {32: math.log(2) - 0.693359375, 64: 1.9082149292705877e-10}
+
+# Weighted minimax fits of erf(x) / x in x^2 on [0, 1], and of log(erfc(x)) in x - 1 on [1, 4].
+_ERF_NEAR = (1.12837917, -0.376126258, 0.112835851, -0.0268538119, 0.00518832756, -0.000801019252, 7.85385769e-05)
+_ERF_FAR = (
+    -1.84960551,
+    -2.63896747,
+    -0.843107732,
+    -0.0415598788,
+    0.0100375646,
+    -0.00200134982,
+    0.000283564923,
+    -2.04338987e-05,
+)
+
+_HALF_PI_HIGH = math.floor(math.pi / 2 * 2**24) / 2**24
+_HALF_PI_LOW = math.pi / 2 - _HALF_PI_HIGH + 6.123233995736766e-17
+_MAX_REDUCED_ANGLE = 2.0**22
+
+
+def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+    """The constant term comes first."""
+    result = x.code.constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = x.code.multiply_add(result, x, coefficient)
+    return result
+
+
+def _clamp(x: Reg, low: float, high: float) -> Reg:
+    """A NaN passes through."""
+    x = x.code.select(x < low, low, x)
+    return x.code.select(x > high, high, x)
+
+
+def _nearest(x: Reg, scale: float) -> tuple[Reg, Reg]:
+    """`x * scale` rounded, as a float and as an integer: adding 1.5 * 2^p pushes the fraction out of the digits."""
+    shift = x.code.constant(x.type, 1.5 * 2 ** _FORMATS[x.type.bits].fraction_bits)
+    shifted, integer = x.code.multiply_add(x, scale, shift), x.type.holding("i")
+    return shifted - shift, shifted.bits_as(integer) - shift.bits_as(integer)
+
+
+def _power_of_two(exponent: Reg) -> Reg:
+    form = _FORMATS[exponent.type.bits]
+    return ((exponent + form.bias) << form.fraction_bits).bits_as(exponent.type.holding("f"))
+
+
+def _exp_parts(x: Reg) -> tuple[Reg, Reg]:
+    """`(n, m)` with `exp(x) = 2^n * (1 + m)`."""
+    code, form = x.code, _FORMATS[x.type.bits]
+    rounded, exponent = _nearest(x, 1 / math.log(2))
+    rest = code.multiply_add(rounded, -_LN2_LOW[x.type.bits], code.multiply_add(rounded, -form.ln2_high, x))
+    series = _polynomial(rest, [1 / math.factorial(n) for n in range(2, form.exp_terms + 1)])
+    return exponent, code.multiply_add(rest * rest, series, rest)
+
+
+def _scaled(x: Reg, exponent: Reg) -> Reg:
+    """In two steps, since 2^exponent alone may be out of range."""
+    half = exponent >> 1
+    return x * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def exp(x: Reg) -> Reg:
+    bias = _FORMATS[x.type.bits].bias
+    least = (1.0001 - bias) * math.log(2)
+    exponent, fraction = _exp_parts(_clamp(x, least, (bias + 2) * math.log(2)))
+    return x.code.select(x < least, 0, _scaled(fraction + 1, exponent))
+
+
+def _bounded_expm1(x: Reg) -> Reg:
+    exponent, fraction = _exp_parts(_clamp(x, -40, 40))
+    scale = _power_of_two(exponent)
+    return x.code.multiply_add(scale, fraction, scale - 1)
+
+
+def expm1(x: Reg) -> Reg:
+    return x.code.select(x > 40, exp(x), _bounded_expm1(x))
+
+
+def tanh(x: Reg) -> Reg:
+    grown = _bounded_expm1(abs(x) * 2)
+    return x.code.intrinsic("copysign", grown / (grown + 2), x)
+
+
+def sigmoid(x: Reg) -> Reg:
+    return 1 / (exp(-x) + 1)
+
+
+def log(x: Reg) -> Reg:
+    code, form, integer = x.code, _FORMATS[x.type.bits], x.type.holding("i")
+    tiny = x < 2.0 ** (1 - form.bias)
+    bits = code.select(tiny, x * 2.0**form.fraction_bits, x).bits_as(integer)
+    # x = 2^exponent * m with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 * atanh((m - 1) / (m + 1)).
+    exponent = (bits - code.constant(x.type, math.sqrt(0.5)).bits_as(integer)) >> form.fraction_bits
+    above_one = (bits - (exponent << form.fraction_bits)).bits_as(x.type) - 1
+    ratio = above_one / (above_one + 2)
+    square = ratio * ratio
+    tail = square * _polynomial(square, [2 / (2 * n + 1) for n in range(1, form.log_terms)])
+    count = exponent.to(I32).to(x.type)
+    count = code.select(tiny, count - form.fraction_bits, count)
+    result = code.multiply_add(count, _LN2_LOW[x.type.bits], code.multiply_add(ratio, tail - above_one, above_one))
+    result = code.select(x < math.inf, code.multiply_add(count, form.ln2_high, result), x)
+    return code.select(x < 0, math.nan, code.select(x.eq(0), -math.inf, result))
+
+
+def log1p(x: Reg) -> Reg:
+    # The quotient undoes the rounding of the sum.
+    rounded = x + 1
+    return x.code.select(rounded.eq(1) | x.eq(math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+def by_library(name: str, *operands: Reg) -> Reg:
+    code, element = operands[0].code, operands[0].type.of(1)
+    name += "f" * (element.bits == 32)
+    lanes = range(operands[0].type.lanes)
+    return code.vector([code.call(name, element, *(operand.lane(lane) for operand in operands)) for lane in lanes])
+
+
+def erf(x: Reg) -> Reg:
+    if x.type.bits == 64:
+        return by_library("erf", x)
+    size = _clamp(abs(x), 0, 4)
+    exponent, fraction = _exp_parts(_polynomial(size - 1, _ERF_FAR))
+    far = 1 - (fraction + 1) * _power_of_two(exponent)
+    near = size * _polynomial(size * size, _ERF_NEAR)
+    return x.code.intrinsic("copysign", x.code.select(size >= 1, far, near), x)
+
+
+def _sine(name: str, x: Reg, quarter_turns: int) -> Reg:
+    if x.type.bits == 64:
+        return by_library(name, x)
+    code, wide = x.code, x.to(F64)
+    rounded, quadrant = _nearest(wide, 2 / math.pi)
+    angle = code.multiply_add(rounded, -_HALF_PI_LOW, code.multiply_add(rounded, -_HALF_PI_HIGH, wide)).to(F32)
+    quadrant, square = quadrant.to(I32) + quarter_turns, angle * angle
+    odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)])
+    even = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
+    value = code.select((quadrant & 1).eq(0), code.multiply_add(angle * square, odd, angle), even)
+    result = Variable((value.bits_as(quadrant.type) ^ ((quadrant & 2) << 30)).bits_as(x.type))
+    huge = abs(x) > _MAX_REDUCED_ANGLE
+    with code.when(huge.any()):
+        result.value = code.select(huge, by_library(name, x), result.value)
+    return result.value
+
+
+def sin(x: Reg) -> Reg:
+    return _sine("sin", x, 0)
+
+
+def cos(x: Reg) -> Reg:
+    return _sine("cos", x, 1)
+
+
+def power(x: Reg, y: Reg) -> Reg:
+    if x.type.bits == 64:
+        return by_library("pow", x, y)
+    code = x.code
+    size = code.select(abs(x).eq(1) & y.eq(y), 1, exp(y.to(F64) * log(abs(x).to(F64))).to(F32))
+    whole = code.intrinsic("floor", y).eq(y)
+    odd = whole & code.intrinsic("floor", y * 0.5).ne(y * 0.5)
+    result = code.select(odd, code.intrinsic("copysign", size, x), size)
+    result = code.select((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
+    return code.select(y.eq(0) | x.eq(1), 1, result)

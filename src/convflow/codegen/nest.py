@@ -1,0 +1,163 @@
+"""Loops that make a list of stores over a box: the body of elementwise and reducing kernels, and the way
+into and out of a contraction. Every subexpression is computed in the outermost loop that it depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convflow.codegen import access
+from convflow.codegen.access import Vector
+from convflow.codegen.builder import F64, Index, Reg, Variable
+from convflow.codegen.formats import decode, encode, register_type
+from convflow.codegen.functions import EMITTERS, apply
+from convflow.codegen.kernel import Cursors, KernelCode, is_number
+from convflow.ir.dtypes import FLOAT32, is_float
+from convflow.ir.expressions import Apply, Expr, Literal, Load, Reduction, Strided, parts
+from convflow.ir.plan import Store
+
+
+@dataclass(frozen=True)
+class Walk:
+    """How to go through a box. Reduced axes are walked inside the others, each kind in `order`."""
+
+    extents: Sequence[Index]
+    order: Sequence[int]
+    vector_axis: int | None
+    lanes: int
+    has_tail: bool = True
+    reduced: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class _Point:
+    """A place in the nest: the loops that are open, and the values that are available there."""
+
+    open_axes: frozenset[int]
+    cursors: Cursors
+    values: dict[Expr, Reg]
+    vector: Vector | None
+
+
+def emit_nest(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: Walk) -> None:
+    """No extent may be zero, except those of reduced axes."""
+    _Nest(code, stores, cursors, walk).emit()
+
+
+class _Nest:
+    def __init__(self, code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: Walk) -> None:
+        self.code, self.stores, self.cursors, self.walk = code, stores, cursors, walk
+        axes = [axis for axis in walk.order if not is_number(walk.extents[axis], 1)]
+        self.kept = [axis for axis in axes if axis not in walk.reduced]
+        self.reduced = [axis for axis in axes if axis in walk.reduced]
+        self.running: dict[Expr, Variable] = {}
+        self.depends: dict[Expr, frozenset[int]] = {}
+        written = {store.place.buffer for store in stores}
+        for part in parts(*(expr for store in stores for expr in (store.place, store.value))):
+            found = {axis for arg in part.args for axis in self.depends[arg]}
+            if isinstance(part, Reduction):
+                found = set(axes if part.running else self.kept)
+            elif isinstance(part, Load) and part.buffer in written:
+                found = set(axes)
+            elif isinstance(part, Strided):
+                found.update(axis for axis in axes if cursors[part].moves_along(axis))
+            self.depends[part] = frozenset(found)
+
+    def emit(self) -> None:
+        per_row = [store for store in self.stores if store.per_row]
+        others = [store for store in self.stores if not store.per_row]
+        start = _Point(frozenset(), self.cursors, {}, None)
+        for row in self.points(start, self.kept, _inputs(self.stores)):
+            self.make(per_row, row)
+            for part in parts(*_inputs(others)):
+                if isinstance(part, Reduction) and part.running:
+                    self.running[part] = Variable(
+                        self.literal(part.identity).splat(row.vector.lanes if row.vector else 1)
+                    )
+            if others:
+                for point in self.points(row, self.reduced, _inputs(others)):
+                    self.make(others, point)
+
+    def points(self, outer: _Point, axes: Sequence[int], wanted: Sequence[Expr]) -> Iterator[_Point]:
+        """Open loops over the axes. Iterate to emit their body, once for whole vectors and once for a tail."""
+        if not axes:
+            yield outer
+            return
+        for part in parts(*wanted):
+            if self.depends[part] <= outer.open_axes:
+                self.evaluate(part, outer)
+        code, axis, lanes = self.code, axes[0], self.walk.lanes
+        extent = self.walk.extents[axis]
+
+        def inside(index: Index, vector: Vector | None) -> Iterator[_Point]:
+            cursors = {leaf: cursor.moved([(axis, index)]) for leaf, cursor in outer.cursors.items()}
+            return self.points(_Point(outer.open_axes | {axis}, cursors, dict(outer.values), vector), axes[1:], wanted)
+
+        if axis != self.walk.vector_axis:
+            with code.loop(0, extent) as index:
+                yield from inside(index, outer.vector)
+            return
+        whole = extent & -lanes if self.walk.has_tail else extent
+        if not is_number(whole, 0):
+            with code.loop(0, whole, lanes) as index:
+                yield from inside(index, Vector(axis, lanes))
+        if self.walk.has_tail and not is_number(extent - whole, 0):
+            with code.when(code.index(extent) > whole):
+                yield from inside(whole, Vector.partial(code, axis, lanes, extent - whole))
+
+    def make(self, stores: Sequence[Store], point: _Point) -> None:
+        # All loads come first, so that a store cannot change what another reads.
+        values = [encode(self.evaluate(store.value, point), store.place.dtype) for store in stores]
+        for store, value in zip(stores, values, strict=True):
+            indices = [self.evaluate(index, point) for index in store.place.args]
+            access.store(self.code, point.cursors[store.place], indices, point.vector, value)
+
+    def evaluate(self, expr: Expr, point: _Point) -> Reg:
+        if expr not in point.values:
+            point.values[expr] = self.compute(expr, point)
+        return point.values[expr]
+
+    def compute(self, expr: Expr, point: _Point) -> Reg:
+        if isinstance(expr, Literal):
+            return self.literal(expr)
+        if isinstance(expr, Reduction) and not expr.running:
+            return self.reduce(expr, point)
+        args = [self.evaluate(arg, point) for arg in expr.args]
+        if isinstance(expr, Apply):
+            return apply(expr.function, expr.dtype, args)
+        if isinstance(expr, Reduction):
+            self.running[expr].value = EMITTERS[expr.function](self.running[expr].value, args[0])
+            return self.running[expr].value
+        return decode(access.load(self.code, point.cursors[expr], args, point.vector), expr.dtype)
+
+    def literal(self, literal: Literal) -> Reg:
+        number = np.frombuffer(literal.data, literal.dtype)[0]
+        type = register_type(literal.dtype)
+        if is_float(literal.dtype) and np.isnan(number):
+            # Not marked as a number: emitters take shortcuts with those that a NaN would break.
+            return Reg(self.code, type, self.code.constant(type, float("nan")).name)
+        return self.code.constant(type, float(number) if is_float(literal.dtype) else int(number))
+
+    def reduce(self, reduction: Reduction, row: _Point) -> Reg:
+        code, combine = self.code, EMITTERS[reduction.function]
+        identity = self.literal(reduction.identity)
+        result_type = identity.type
+        if reduction.dtype == FLOAT32 and reduction.function == "add":
+            identity = code.constant(F64, 0)  # a long float32 sum would lose its digits
+        across_lanes = self.walk.vector_axis in self.reduced
+        total = Variable(identity.splat(self.walk.lanes if across_lanes or row.vector else 1))
+        for point in self.points(row, self.reduced, reduction.args):
+            term = self.evaluate(reduction.args[0], point).to(identity.type)
+            if across_lanes and point.vector and point.vector.mask is not None:
+                term = code.select(point.vector.mask, term, identity)
+            total.value = combine(*code.unify(total.value, term))
+        result = total.value
+        while across_lanes and (half := result.type.lanes // 2):
+            result = combine(result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
+        return result.to(result_type)
+
+
+def _inputs(stores: Sequence[Store]) -> list[Expr]:
+    return [expr for store in stores for expr in (store.value, *store.place.args)]

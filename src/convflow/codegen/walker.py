@@ -1,0 +1,142 @@
+"""The walker: the one function that runs every program's table. See `convflow.ir.executable`."""
+
+from functools import cache
+
+from convflow.codegen.builder import BOOL, I64, POINTER, Code, Function, Index, Reg, Variable
+from convflow.codegen.functions import floor_divide
+from convflow.codegen.pool import now, run_tasks
+from convflow.ir.executable import INSTRUCTION_WORDS, Argument, Descriptor, Opcode, PoolField, Register, Status
+from convflow.target import Target
+
+_PAUSE_NANOSECONDS = 50_000_000
+_TASKS_PER_THREAD = 128  # between chances to pause
+_STEPS_BETWEEN_CLOCKS = 64
+
+
+@cache
+def walker_function(target: Target) -> Function:
+    """`Status walk(int64 *table, int64 *registers, int64 *arguments)`"""
+    return _Walker(target).emit()
+
+
+class _Walker:
+    def __init__(self, target: Target) -> None:
+        self.code = code = Code(target, [POINTER] * 3, I64)
+        self.table, self.registers, self.arguments = code.parameters
+        self.counter = Variable(self.get(Register.COUNTER))
+        self.deadline = now(code) + _PAUSE_NANOSECONDS
+        self.steps = Variable(code.index(0))
+
+    def get(self, register: Index) -> Reg:
+        return self.registers.load(I64, register)
+
+    def stop(self, status: Status, counter: Reg) -> None:
+        self.registers.store(counter, Register.COUNTER)
+        self.code.leave(status)
+
+    def go_on(self, counter: Reg, steps: Index) -> None:
+        """Continue at `counter`, by way of Python if it is time for that."""
+        self.counter.value = counter
+        self.steps.value += steps
+        with self.code.when(self.steps.value >= _STEPS_BETWEEN_CLOCKS):
+            self.steps.value = self.code.index(0)
+            with self.code.when(now(self.code) > self.deadline):
+                self.stop(Status.PAUSED, counter)
+
+    def emit(self) -> Function:
+        code = self.code
+        with code.forever():
+            here = self.counter.value
+            words = self.table.at(here, I64)
+            self.counter.value = here + INSTRUCTION_WORDS
+            for opcode in code.switch(words.load(I64), Opcode):
+                self.execute(Opcode(opcode), here, *(words.load(I64, index) for index in (1, 2, 3)))
+        return code.finish("walk")
+
+    def execute(self, opcode: Opcode, here: Reg, a: Reg, b: Reg, c: Reg) -> None:
+        code, get = self.code, self.get
+        match opcode:
+            case Opcode.STORE:
+                (get(b) + get(c)).to(POINTER).store(get(a))
+            case Opcode.SWAP:
+                first, second = (self.registers.load(I64.of(2), slot) for slot in (a, b))
+                self.registers.store(second, a)
+                self.registers.store(first, b)
+            case Opcode.RESERVE:
+                with code.when(get(a + 1) < get(b)):
+                    self.stop(Status.NEEDS_MEMORY, here)
+            case Opcode.FAIL:
+                self.stop(Status.FAILED, here)
+            case Opcode.FINISH:
+                self.stop(Status.FINISHED, here)
+            case Opcode.JUMP_IF_ZERO:
+                with code.when(get(a).eq(0)):
+                    self.go_on(b, (b < here).to(I64))
+            case Opcode.LAUNCH:
+                self.launch(here, a, b)
+            case _:
+                self.registers.store(self.compute(opcode, here, get(b), get(c)), a)
+
+    def compute(self, opcode: Opcode, here: Reg, x: Reg, y: Reg) -> Index:
+        code = self.code
+        match opcode:
+            case Opcode.ADD | Opcode.MULTIPLY:
+                pair = code.call(
+                    f"llvm.{'sadd' if opcode == Opcode.ADD else 'smul'}.with.overflow.i64", "{i64, i1}", x, y
+                )
+                with code.when(code.value(BOOL, f"extractvalue {{i64, i1}} {pair.name}, 1")):
+                    self.stop(Status.OVERFLOWED, here)
+                return code.value(I64, f"extractvalue {{i64, i1}} {pair.name}, 0")
+            case Opcode.FLOOR_DIVIDE:
+                return floor_divide(x, y)
+            case Opcode.MIN:
+                return code.min(x, y)
+            case Opcode.MAX:
+                return code.max(x, y)
+            case Opcode.BROADCAST:
+                return code.select(x.eq(1), y, x)
+            case Opcode.IF_ZERO:
+                return code.select(x.eq(0), y, x)
+            case Opcode.IS_ZERO:
+                return x.eq(0).to(I64)
+            case Opcode.IS_NONNEGATIVE:
+                return (x >= 0).to(I64)
+            case Opcode.LOAD:
+                return (x + y).to(POINTER).load(I64)
+        assert opcode == Opcode.COPY
+        return x
+
+    def launch(self, here: Reg, number: Reg, argument_count: Reg) -> None:
+        code, get = self.code, self.get
+        descriptor = self.table.at(here + INSTRUCTION_WORDS, I64)
+
+        def field(word: Index) -> Reg:
+            return get(descriptor.load(I64, word))
+
+        with code.loop(0, argument_count) as index:
+            word = 2 * index + Descriptor.ARGUMENTS
+            self.arguments.store(field(word) + field(word + 1), index + Argument.FIRST)
+        tasks, first, threads = field(Descriptor.TASKS), get(Register.NEXT_TASK), get(Register.THREADS)
+        count = code.index(code.min(tasks - first, threads * _TASKS_PER_THREAD))
+        finished = (first + count).eq(tasks)
+        timings, started = get(Register.TIMINGS), Variable(code.index(0))
+        with code.when(timings.ne(0)):
+            started.value = now(code)
+        job = {
+            PoolField.KERNEL: field(Descriptor.KERNEL).to(POINTER),
+            PoolField.ARGUMENTS: self.arguments,
+            PoolField.FIRST_TASK: first,
+            PoolField.SCRATCH: field(Descriptor.SCRATCH).to(POINTER),
+            PoolField.SCRATCH_PER_THREAD: field(Descriptor.SCRATCH_PER_THREAD),
+        }
+        run_tasks(code, get(Register.POOL).to(POINTER), threads, job, count)
+        with code.when(timings.ne(0)):
+            row = timings.to(POINTER).at(3 * number, I64)
+            amounts = now(code) - started.value, code.select(finished, field(Descriptor.FLOPS), 0), finished.to(I64)
+            for column, amount in enumerate(amounts):
+                row.store(row.load(I64, column) + amount, column)
+        with code.when(self.arguments.load(I64, Argument.FAULT).ne(0)):
+            self.stop(Status.FAULTED, here)
+        self.registers.store(code.select(finished, 0, first + count), Register.NEXT_TASK)
+        following = here + (INSTRUCTION_WORDS + Descriptor.ARGUMENTS) + 2 * argument_count
+        self.go_on(code.select(finished, following, here), code.select(count > 1, _STEPS_BETWEEN_CLOCKS, 1))

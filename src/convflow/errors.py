@@ -1,0 +1,41 @@
+"""Every error that convflow raises on purpose."""
+
+
+class Error(Exception):
+    """The base of all convflow errors."""
+
+
+class ModelError(Error, ValueError):
+    """A model is unreadable or invalid."""
+
+
+class ModelNotFoundError(ModelError, FileNotFoundError):
+    """A model's file does not exist."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """A valid model needs something that convflow lacks."""
+
+
+class InputError(Error, ValueError):
+    """A name, type, shape, argument or index is wrong."""
+
+
+class IndexRangeError(InputError, IndexError):
+    """An index lies outside the axis that it addresses."""
+
+
+class ShapeError(ModelError, InputError):
+    """An operator's operands do not fit. The model or its inputs may be at fault, so it counts as both."""
+
+
+class DeadTensorError(Error, RuntimeError):
+    """A tensor was fetched from a branch that was not taken."""
+
+
+class LimitError(Error, RuntimeError):
+    """A limit on time, memory or size was reached."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The requested device cannot be used."""

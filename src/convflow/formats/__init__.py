@@ -1,0 +1,1 @@
+"""Files to graphs, arrays and back. Internal."""

@@ -1,0 +1,35 @@
+"""Activations."""
+
+from convflow.formats.onnx.registry import OnnxNode, onnx_op
+from convflow.ir.graph import Value
+from convflow.ops import activations, reductions, views
+from convflow.ops import elementwise as ew
+from convflow.ops.builder import normalize_axis
+
+onnx_op("Relu")(activations.relu)
+onnx_op("Softplus")(activations.softplus)
+onnx_op("Tanh")(lambda x: ew.tanh(x))
+onnx_op("Sigmoid")(lambda x: ew.sigmoid(x))
+
+
+@onnx_op("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return activations.leaky_relu(x, alpha)
+
+
+@onnx_op("Clip")
+def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    return activations.clip(x, min, max)
+
+
+@onnx_op("Clip", since=11)
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    return activations.clip(x, low and views.reshape(low, []), high and views.reshape(high, []))
+
+
+@onnx_op("Softmax", "LogSoftmax")
+def softmax(x: Value, *, node: OnnxNode, axis: int | None = None) -> Value:
+    function = reductions.softmax if node.op_type == "Softmax" else reductions.log_softmax
+    if node.opset >= 13:
+        return function(x, [-1 if axis is None else axis])
+    return function(x, range(normalize_axis(1 if axis is None else axis, x.rank), x.rank))

@@ -1,0 +1,82 @@
+"""Elementwise arithmetic, comparison, logic and casts."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from convflow.formats.onnx.registry import onnx_op
+from convflow.formats.onnx.tensors import dtype_of
+from convflow.ir.dtypes import FLOAT64, is_float
+from convflow.ir.graph import Value
+from convflow.ops import elementwise as ew
+from convflow.ops.matmul import matmul
+
+
+def _unary(op_type: str, function: Callable[[Value], Value]) -> None:
+    onnx_op(op_type)(lambda x: function(x))
+
+
+def _binary(op_type: str, function: Callable[[Value, Value], Value]) -> None:
+    onnx_op(op_type)(lambda a, b: function(a, b))
+
+
+def _variadic(op_type: str, function: Callable[[Value, Value], Value]) -> None:
+    onnx_op(op_type)(lambda first, *rest: reduce(function, rest, first))
+
+
+_unary("Identity", lambda x: x)
+_unary("Neg", ew.negative)
+_unary("Abs", ew.absolute)
+_unary("Sqrt", ew.sqrt)
+_unary("Reciprocal", lambda x: ew.divide(1, x))
+_unary("Floor", ew.floor)
+_unary("Ceil", ew.ceil)
+_unary("Round", ew.round_even)
+_unary("Exp", ew.exp)
+_unary("Log", ew.log)
+_unary("Sin", ew.sin)
+_unary("Cos", ew.cos)
+_unary("Not", ew.bitwise_not)
+_binary("Add", ew.add)
+_binary("Sub", ew.subtract)
+_binary("Mul", ew.multiply)
+_binary("Div", ew.divide)
+_binary("MatMul", matmul)
+_binary("Equal", ew.equal)
+_binary("Less", ew.less)
+_binary("LessOrEqual", ew.less_equal)
+_binary("Greater", lambda a, b: ew.less(b, a))
+_binary("GreaterOrEqual", lambda a, b: ew.less_equal(b, a))
+_binary("And", ew.bitwise_and)
+_binary("Or", ew.bitwise_or)
+_binary("Xor", ew.bitwise_xor)
+_variadic("Sum", ew.add)
+_variadic("Max", ew.maximum)
+_variadic("Min", ew.minimum)
+
+
+@onnx_op("Erf")
+def erf(x: Value) -> Value:
+    return ew.erf(x) if is_float(x.dtype) else ew.cast(ew.erf(ew.cast(x, FLOAT64)), x.dtype)
+
+
+@onnx_op("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return ew.fmod(a, b) if fmod else ew.remainder(a, b)
+
+
+@onnx_op("Pow")
+def power(base: Value, exponent: Value) -> Value:
+    if is_float(exponent.dtype) and not is_float(base.dtype):
+        return ew.cast(ew.power(ew.cast(base, FLOAT64), ew.cast(exponent, FLOAT64)), base.dtype)
+    return ew.power(base, ew.cast(exponent, base.dtype))
+
+
+@onnx_op("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    return ew.where(condition, a, b)
+
+
+@onnx_op("Cast", since=6)
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`saturate` and `round_mode` concern only 8-bit floats."""
+    return ew.cast(x, dtype_of(to))

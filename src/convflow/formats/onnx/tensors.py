@@ -1,0 +1,53 @@
+"""ONNX's types, tensors and attributes as ours."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import external_data_helper, helper, numpy_helper
+
+from convflow.errors import ModelError, UnsupportedError
+from convflow.ir.dtypes import Array, DType
+from convflow.ir.graph import TensorInfo
+
+
+def dtype_of(element_type: int) -> DType:
+    try:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
+    except KeyError:
+        raise UnsupportedError(f"the ONNX element type {element_type} is unknown") from None
+
+
+def info_of(proto: onnx.ValueInfoProto) -> TensorInfo:
+    tensor = proto.type.tensor_type
+    sizes = (
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in tensor.shape.dim
+    )
+    return TensorInfo(
+        proto.name,
+        dtype_of(tensor.elem_type) if tensor.elem_type else None,
+        tuple(sizes) if tensor.HasField("shape") else None,
+    )
+
+
+class TensorReader:
+    """`folder` is the model's; `external` collects the tensors that came from other files in it."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self.external: list[Array] = []
+
+    def array(self, proto: onnx.TensorProto) -> Array:
+        external = external_data_helper.uses_external_data(proto)
+        if external and self._folder is None:
+            raise ModelError(f"tensor {proto.name!r} is kept in another file; load the model by its path, not as bytes")
+        if any(size < 0 for size in proto.dims):
+            raise ModelError(f"tensor {proto.name!r} has the shape {list(proto.dims)}")
+        try:
+            array = numpy_helper.to_array(proto, str(self._folder or ""))
+        except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
+            raise ModelError(f"the data of tensor {proto.name!r} {list(proto.dims)} cannot be read: {error}") from None
+        if external:
+            self.external.append(array)
+        return array

@@ -1,0 +1,62 @@
+"""From what users pass in to arrays that generated code may read."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from convflow.errors import InputError
+from convflow.ir.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
+from convflow.ir.graph import TensorInfo
+
+
+def as_array(data: Any, what: str) -> Array:
+    """From anything that NumPy or DLPack can read, without a copy where possible."""
+    if isinstance(data, np.ndarray):
+        return np.asarray(data)
+    try:
+        if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+            return np.from_dlpack(data)
+        return np.asarray(data)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InputError(f"{what} cannot be read as an array: {error}") from None
+
+
+def is_literal(data: Any) -> bool:
+    """Python's own numbers and lists have no type to keep."""
+    return isinstance(data, int | float | list | tuple) and not isinstance(data, np.generic)
+
+
+def feed(data: Any, info: TensorInfo) -> Array:
+    """Dense and aligned, with the input's type and fixed sizes."""
+    array = data if type(data) is np.ndarray else as_array(data, f"input {info.name!r}")
+    if info.dtype is None:
+        literal_floats = is_literal(data) and array.dtype == FLOAT64
+        array = array.astype(FLOAT32 if literal_floats else array.dtype.newbyteorder("="), copy=False)
+    elif array.dtype != info.dtype:
+        array = _converted(array, info.dtype, info.name, is_literal(data))
+    if info.shape is not None:
+        fits = array.ndim == len(info.shape)
+        for size, wanted in zip(array.shape, info.shape, strict=False):
+            fits = fits and (size == wanted or isinstance(wanted, str))
+        if not fits:
+            raise InputError(
+                f"input {info.name!r} has the shape {list(array.shape)}, but the model takes {info.describe()}"
+            )
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def _converted(array: Array, dtype: DType, name: str, literal: bool) -> Array:
+    if array.dtype.kind not in "biu" and not is_float(array.dtype.newbyteorder("=")):
+        raise InputError(f"input {name!r} must be numbers of type {dtype}, but is of type {array.dtype}")
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        converted = array.astype(dtype)
+        unchanged = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
+        if (literal and is_float(dtype)) or np.all(unchanged | ((converted != converted) & (array != array))):
+            return converted
+    raise InputError(
+        f"input {name!r} is of type {array.dtype}, but the model takes {dtype}, which cannot hold all its values; "
+        f"if that is acceptable, cast it with .astype('{dtype}')"
+    )

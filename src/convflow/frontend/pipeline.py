@@ -1,0 +1,41 @@
+"""The compiler's stages, in order. A warm start never imports this."""
+
+import threading
+
+from convflow import debug
+from convflow.codegen.assembler import assemble
+from convflow.frontend.options import CodeOptions
+from convflow.ir.executable import Executable
+from convflow.ir.graph import Region, TensorInfo
+from convflow.ir.plan import format_steps
+from convflow.ir.printing import format_region
+from convflow.ir.sizes import Size
+from convflow.ir.variants import Facts
+from convflow.transforms.packing import lowering_rules
+from convflow.transforms.rebuild import rebuild
+from convflow.transforms.schedule import schedule
+from convflow.transforms.specialize import Cut
+
+lock = threading.RLock()
+"""Held while graphs are built: sizes and expressions are interned in shared tables."""
+
+
+def compile_cut(cut: Cut, facts: Facts, options: CodeOptions) -> tuple[Executable, list[TensorInfo]]:
+    """The program and what is known of its outputs, which are left unnamed."""
+    with lock:
+        region = cut.specialize(facts)
+        shapes = [
+            tuple(str(size) if isinstance(size, Size) else size for size in value.shape) for value in region.outputs
+        ]
+        outputs = [TensorInfo("", value.dtype, shape) for value, shape in zip(region.outputs, shapes, strict=True)]
+        return compile_region(region, options), outputs
+
+
+def compile_region(region: Region, options: CodeOptions) -> Executable:
+    with lock:
+        debug.show("graph", "typed graph", lambda: format_region(region))
+        lowered = rebuild(region, lowering_rules(options.target))
+        debug.show("graph", "lowered graph", lambda: format_region(lowered))
+        plan = schedule(lowered)
+        debug.show("plan", "plan", lambda: format_steps(plan.steps))
+        return assemble(plan, options.target)

@@ -1,0 +1,129 @@
+"""A program's variants: found in memory, else in the cache, else compiled."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from convflow.errors import InputError
+from convflow.frontend.graph import Graph
+from convflow.frontend.options import Options
+from convflow.ir.dtypes import Array, dtype_named
+from convflow.ir.graph import TensorInfo
+from convflow.ir.variants import Fact, FactsNeeded
+from convflow.runtime import cache
+from convflow.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from convflow.transforms.specialize import Cut
+
+_MAX_VARIANTS = 64
+Answers = tuple[tuple[Fact, Any], ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Either a program, or the further facts that choose one."""
+
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    runner: Runner | None
+    questions: list[Fact]
+
+
+class Variants:
+    def __init__(
+        self, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None, options: Options
+    ) -> None:
+        self._graph, self._input_names, self._output_names, self._options = graph, inputs, outputs, options
+        self._digest = graph._digest
+        self._recent: dict[Answers, Variant] = {}
+        self._lock = threading.Lock()
+        self.root = self._find(())
+
+    def runner_for(self, arrays: Sequence[Array]) -> Runner:
+        variant = self.root
+        answers: Answers = ()
+        while variant.runner is None:
+            by_name = {info.name: array for info, array in zip(variant.inputs, arrays, strict=True)}
+            answers += tuple((fact, fact.read(by_name[fact.input])) for fact in variant.questions)
+            with self._lock:
+                variant = self._recent[answers] = self._recent.pop(answers, None) or self._find(answers)
+                if len(self._recent) > _MAX_VARIANTS:
+                    del self._recent[next(iter(self._recent))]
+        return variant.runner
+
+    def check_spare_feed(self, name: str) -> None:
+        """A tensor that the outputs do not need may be fed, to no effect."""
+        takes = f"the program takes {', '.join(repr(info.name) for info in self.root.inputs) or 'no inputs'}"
+        try:
+            value = self._graph._tensor(name)
+        except InputError:
+            raise InputError(f"there is no input named {name!r}; {takes}") from None
+        if value in self.cut.used:
+            raise InputError(
+                f"{name!r} is not an input ({takes}); to feed it, name it in cf.compile(..., inputs=[...])"
+            )
+
+    @cached_property
+    def cut(self) -> "Cut":
+        from convflow.transforms.specialize import Cut
+
+        graph, source = self._graph, self._graph._source
+        outputs = source.region.outputs if self._output_names is None else [*map(graph._tensor, self._output_names)]
+        return Cut(source, {name: graph._tensor(name) for name in self._input_names or ()}, outputs)
+
+    def _find(self, answers: Answers) -> Variant:
+        key = self._digest and cache.key_of(
+            self._digest, self._input_names, self._output_names, self._options.code, answers
+        )
+        entry = cache.read(key) if key else None
+        if entry is None:
+            entry = self._compile(answers)
+            if key:
+                cache.write(key, *entry)
+        header, blobs = entry
+        runner = None
+        if header["program"]:
+            runner = Runner(cache.unpack(header["program"], blobs), self._options.threads, self._options.memory_limit)
+        inputs, outputs = ([_decode(*info) for info in header[side]] for side in ("inputs", "outputs"))
+        return Variant(inputs, outputs, runner, [Fact(*fact) for fact in header["questions"]])
+
+    def _compile(self, answers: Answers) -> tuple[dict[str, Any], list[Array]]:
+        from convflow.frontend.pipeline import compile_cut
+
+        cut, declared = self.cut, self._graph._source.declared
+        header: dict[str, Any] = {"inputs": [*map(_encode, cut.inputs)], "program": None, "questions": []}
+        blobs: list[Array] = []
+        outputs = [declared.get(value, TensorInfo("", None, None)) for value in cut.outputs]
+        try:
+            executable, found = compile_cut(cut, dict(answers), self._options.code)
+            header["program"], blobs = cache.pack(executable)
+            outputs = [*map(_with_declared_names, found, outputs)]
+        except FactsNeeded as needed:
+            header["questions"] = needed.facts
+        names = self._output_names or [value.name for value in cut.outputs]
+        header["outputs"] = [_encode(replace(info, name=name)) for info, name in zip(outputs, names, strict=True)]
+        return header, blobs
+
+
+def _with_declared_names(found: TensorInfo, declared: TensorInfo) -> TensorInfo:
+    """The model's own name for an open size says more than the expression for it."""
+    if found.shape is None or declared.shape is None or len(found.shape) != len(declared.shape):
+        return found
+    pairs = zip(found.shape, declared.shape, strict=True)
+    return replace(
+        found,
+        shape=tuple(
+            name if isinstance(size, str) and isinstance(name, str) and name != "?" else size for size, name in pairs
+        ),
+    )
+
+
+def _encode(info: TensorInfo) -> tuple[str, str | None, Sequence[int | str] | None]:
+    return info.name, None if info.dtype is None else info.dtype.name, info.shape
+
+
+def _decode(name: str, dtype: str | None, shape: Sequence[int | str] | None) -> TensorInfo:
+    return TensorInfo(name, None if dtype is None else dtype_named(dtype), None if shape is None else tuple(shape))

@@ -1,0 +1,1 @@
+"""Data structures: sizes, graphs, plans of kernels, and finished programs. Internal."""

@@ -1,0 +1,153 @@
+"""A finished program, as plain data: a table of instructions over int64 registers, object code and constants.
+
+An instruction is an opcode and three operands (register numbers, unless noted). The walker, which is itself
+generated code, runs the table until something needs Python, and can be resumed from there.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from convflow.ir.dtypes import Array
+
+INSTRUCTION_WORDS = 4
+ALIGNMENT = 64
+
+
+class Opcode(IntEnum):
+    # a = f(b, c)
+    ADD = 0
+    MULTIPLY = 1
+    FLOOR_DIVIDE = 2
+    MIN = 3
+    MAX = 4
+    BROADCAST = 5
+    IS_ZERO = 6
+    IS_NONNEGATIVE = 7
+    COPY = 8
+    LOAD = 9  # a = the int64 at address b + c
+    STORE = 10  # the int64 at address b + c = a
+    SWAP = 11  # exchange slots a and b; a slot is two registers, address and capacity
+    RESERVE = 12  # slot a must hold b bytes; c is the number of the launch that needs them
+    FAIL = 13  # with message number a
+    JUMP_IF_ZERO = 14  # to word b
+    LAUNCH = 15  # a is the launch's number, b its count of arguments; the `Descriptor` follows
+    FINISH = 16
+    IF_ZERO = 17  # a = b, or c where b is 0
+
+
+class Descriptor(IntEnum):
+    """The words after a LAUNCH. Each argument is two registers, to be added: an address and its offset."""
+
+    KERNEL = 0
+    TASKS = 1
+    FLOPS = 2
+    SCRATCH = 3
+    SCRATCH_PER_THREAD = 4
+    ARGUMENTS = 5
+
+
+class Register(IntEnum):
+    """The registers that every program has."""
+
+    ZERO = 0
+    COUNTER = 1  # the word of the next instruction
+    NEXT_TASK = 2  # of a launch that was paused
+    THREADS = 3
+    POOL = 4
+    TIMINGS = 5  # 0, or the address of (nanoseconds, flops, calls) for each launch
+    CONSTANTS = 6
+    SEED = 7
+    FIRST_FREE = 8
+
+
+class Argument(IntEnum):
+    """The words that a kernel is handed. It reports an index out of range in the first three."""
+
+    FAULT = 0  # bit 62, and the number of a message
+    FAULT_INDEX = 1
+    FAULT_SIZE = 2
+    FIRST = 3
+
+
+class Status(IntEnum):
+    """Why the walker returned. `COUNTER` is left at the instruction concerned."""
+
+    FINISHED = 0
+    PAUSED = 1
+    NEEDS_MEMORY = 2
+    FAILED = 3
+    FAULTED = 4
+    OVERFLOWED = 5
+
+
+class PoolField(IntEnum):
+    """Words of the thread pool's state, spaced so that busy ones do not share a cache line."""
+
+    TICKETS = 0
+    DONE = 16
+    BUSY = 32
+    KERNEL = 33
+    ARGUMENTS = 34
+    FIRST_TASK = 35
+    SCRATCH = 36
+    SCRATCH_PER_THREAD = 37
+    WORKERS = 48  # one record for each thread, the caller's (number 0) unused
+
+
+class WorkerField(IntEnum):
+    ASLEEP = 0
+    NUMBER = 1
+    POOL = 2
+    MUTEX = 8
+    CONDITION = 16
+    WORDS = 32
+
+
+MAX_THREADS = 1024
+
+
+@dataclass
+class InputPort:
+    """The registers for an input's address and, as (axis, register), for its open sizes."""
+
+    address: int
+    sizes: list[tuple[int, int]]
+
+
+@dataclass
+class OutputPort:
+    slot: int
+    dtype: str
+    sizes: list[int]
+
+
+@dataclass
+class Message:
+    """An error to raise: the name of its type, and its parts, as text or as registers to read."""
+
+    error: str
+    parts: list[str | int]
+
+
+@dataclass
+class LaunchInfo:
+    name: str
+    op_type: str
+    nodes: list[str]
+
+
+@dataclass
+class Executable:
+    table: Array
+    registers: Array
+    constants: Array
+    objects: dict[str, bytes]  # object code, by the name of the one function in it
+    addresses: list[tuple[int, str]]  # registers that hold the address of a function
+    walker: str
+    worker: str
+    slots: list[int]
+    argument_words: int
+    inputs: list[InputPort]
+    outputs: list[OutputPort]
+    messages: list[Message]
+    launches: list[LaunchInfo]

@@ -1,0 +1,188 @@
+"""Graphs: nodes and values in regions.
+
+A *source* graph is what a file or a user wrote: its values may have no type yet. Specialising it gives a
+*typed* graph of primitives, in which every value has a dtype, a rank and symbolic sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from convflow.errors import Error
+from convflow.ir.dtypes import Array, DType
+from convflow.ir.sizes import Dim, Shape, Symbol, resolve, symbols_of
+
+SEED = Symbol("seed", lower=float("-inf"))
+"""Bound to the run's seed in every program."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """What a model says of an input or output. A size is a number or a name; None is unknown."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str, ...] | None
+
+    def describe(self) -> str:
+        shape = "of any shape" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{'any type' if self.dtype is None else self.dtype} {shape}"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A node's name and operator type as its author wrote them."""
+
+    name: str
+    op_type: str
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.op_type})"
+
+
+class Op:
+    """What a node does. The operators themselves are in `convflow.ops`."""
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return ()
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The symbols whose values are known once this node has run."""
+        return ()
+
+
+class Value:
+    """A tensor. `known` holds its elements where they are constants, or sizes (as an object array).
+
+    A known value has no producer and belongs to no region.
+    """
+
+    __slots__ = ("_type", "known", "name", "producer")
+
+    def __init__(self, type: TensorType | None = None, name: str = "", producer: Node | None = None) -> None:
+        self._type, self.name, self.producer = type, name, producer
+        self.known: Array | None = None
+
+    @staticmethod
+    def of(known: Array, dtype: DType | None = None, name: str = "") -> Value:
+        value = Value(TensorType(known.dtype if dtype is None else dtype, known.shape), name)
+        value.known = known
+        return value
+
+    @property
+    def is_typed(self) -> bool:
+        return self._type is not None
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        assert self._type is not None
+        return self._type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(resolve, self.unresolved_shape))
+
+    @property
+    def unresolved_shape(self) -> Shape:
+        """As the value was made, with the symbols that it binds, even if they are now known to equal something."""
+        assert self._type is not None
+        return self._type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.unresolved_shape)
+
+    @property
+    def constant(self) -> Array | None:
+        return None if self.known is None or self.known.dtype != self.dtype else self.known
+
+    @property
+    def op(self) -> Op | None:
+        return self.producer.op if self.producer else None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.producer.inputs if self.producer else ()
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    origin: Origin
+    outputs: tuple[Value, ...] = ()
+
+    def reads(self) -> list[Value]:
+        """The inputs, and what the node's regions use from outside."""
+        return [*self.inputs, *(value for region in self.op.regions for value in region.captures())]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on sizes that must hold. The message is text and sizes, to be joined if it does not."""
+
+    condition: Dim
+    message: tuple[str | Dim, ...]
+    error: type[Error]
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_of([self.condition])
+
+
+@dataclass(eq=False)
+class Region:
+    """Nodes in an order in which they can run. They may use the values of enclosing regions.
+
+    Each check runs as soon as its symbols are bound, so everything that mentions them can rely on it.
+    """
+
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+    def captures(self) -> list[Value]:
+        own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+        used = [*(value for node in self.nodes for value in node.reads()), *self.outputs]
+        return [value for value in dict.fromkeys(used) if value not in own and value.known is None]
+
+    def needed_for(self, outputs: Iterable[Value], given: Collection[Value] = ()) -> list[Node]:
+        """The nodes that the outputs depend on, if the `given` values are supplied from outside."""
+        wanted, needed = set(outputs).difference(given), []
+        for node in reversed(self.nodes):
+            if node.op.binds or not wanted.isdisjoint(node.outputs):
+                needed.append(node)
+                wanted.update(value for value in node.reads() if value not in given)
+        return needed[::-1]
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for region in node.op.regions:
+                yield from region.walk()
+
+
+@dataclass(eq=False)
+class SourceGraph:
+    """A region with what its author declared. `tensors` names its top-level values."""
+
+    region: Region
+    tensors: dict[str, Value]
+    declared: dict[Value, TensorInfo]

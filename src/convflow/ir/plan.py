@@ -1,0 +1,166 @@
+"""A plan: fused kernels, and the steps between them, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from convflow.ir.expressions import Buffer, Expr, Load, loads
+from convflow.ir.graph import Check, Op, Origin
+from convflow.ir.sizes import Dim, Shape, Symbol
+
+
+class Step:
+    def reads(self) -> list[Buffer]:
+        return []
+
+    def writes(self) -> list[Buffer]:
+        return []
+
+    def blocks(self) -> list[list[Step]]:
+        return []
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write `value` where `place` would read. With `per_row`, once for each run of the reduced axes."""
+
+    place: Load
+    value: Expr
+    per_row: bool = False
+
+
+@dataclass(eq=False)
+class Kernel(Step):
+    """Stores made at every point of `shape`. `origins` are the nodes fused into it."""
+
+    shape: Shape
+    stores: list[Store]
+    origins: list[Origin]
+
+    def inputs(self) -> list[Expr]:
+        return [expr for store in self.stores for expr in (store.value, *store.place.args)]
+
+    def reads(self) -> list[Buffer]:
+        return [load.buffer for load in loads(*self.inputs())]
+
+    def writes(self) -> list[Buffer]:
+        return [store.place.buffer for store in self.stores]
+
+
+@dataclass(eq=False)
+class Loops(Kernel):
+    """Elementwise work, reductions and scans. A `serial` kernel visits its points one by one, in order."""
+
+    reduced: tuple[int, ...] = ()
+    serial: bool = False
+
+
+@dataclass(eq=False)
+class Contract(Kernel):
+    """A convolution or matrix product of `source` and packed `weights`, whose sums the stores read from `sums`."""
+
+    op: Op
+    source: Expr
+    source_shape: Shape
+    weights: Load
+    weights_shape: Shape
+    sums: Load
+
+    def reads(self) -> list[Buffer]:
+        return [load.buffer for load in loads(self.source, self.weights, *self.inputs()) if load is not self.sums]
+
+
+@dataclass(eq=False)
+class WriteSizes(Step):
+    buffer: Buffer
+    sizes: Shape
+
+    def writes(self) -> list[Buffer]:
+        return [self.buffer]
+
+
+@dataclass(eq=False)
+class BindSizes(Step):
+    """Bind symbols to the elements of a dense int64 buffer."""
+
+    buffer: Buffer
+    symbols: tuple[Symbol, ...]
+
+    def reads(self) -> list[Buffer]:
+        return [self.buffer]
+
+
+@dataclass(eq=False)
+class Assign(Step):
+    """Bind symbols, all at once."""
+
+    values: dict[Symbol, Dim]
+
+
+@dataclass(eq=False)
+class Verify(Step):
+    check: Check
+
+
+@dataclass(eq=False)
+class Move(Step):
+    """Hand the memory of `source`, which is not used again, to `target`."""
+
+    source: Buffer
+    target: Buffer
+
+    def reads(self) -> list[Buffer]:
+        return [self.source]
+
+    def writes(self) -> list[Buffer]:
+        return [self.target]
+
+
+@dataclass(eq=False)
+class Branch(Step):
+    condition: Dim
+    if_true: list[Step]
+    if_false: list[Step]
+
+    def blocks(self) -> list[list[Step]]:
+        return [self.if_true, self.if_false]
+
+
+@dataclass(eq=False)
+class Repeat(Step):
+    """Run the body for as long as `condition`, which it assigns, is not zero."""
+
+    condition: Symbol
+    body: list[Step]
+
+    def blocks(self) -> list[list[Step]]:
+        return [self.body]
+
+
+@dataclass
+class Plan:
+    """Inputs and outputs are dense, in row-major order. An input's open sizes are bound to its symbols."""
+
+    inputs: list[tuple[Buffer, tuple[Symbol | None, ...]]] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[tuple[Buffer, Shape]] = field(default_factory=list)
+
+
+def walk(steps: list[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for block in step.blocks():
+            yield from walk(block)
+
+
+def format_steps(steps: list[Step], indent: str = "") -> str:
+    lines = []
+    for step in steps:
+        detail = ""
+        if isinstance(step, Kernel):
+            names = ", ".join(origin.name for origin in step.origins)
+            detail = f" {list(step.shape)}, {len(step.reads())} in, {len(step.stores)} out  # {names}"
+        lines.append(f"{indent}{type(step).__name__}{detail}")
+        lines += [format_steps(block, indent + "  ") for block in step.blocks()]
+    return "\n".join(lines)

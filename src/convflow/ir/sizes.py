@@ -1,0 +1,421 @@
+"""Symbolic sizes: integer polynomials over symbols and over a few functions of other sizes.
+
+A size that is known is a plain `int`. Polynomials are kept canonical, so `==` means "provably equal".
+Conditions are sizes too, with the value 0 or 1.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+_serials = itertools.count()
+
+
+class Atom:
+    """A factor of a term. Atoms compare by identity."""
+
+    symbols: frozenset[Symbol]
+    is_condition = False
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+
+    def bounds(self) -> tuple[float, float]:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> Size:
+        return Size({(self,): 1})
+
+
+class Symbol(Atom):
+    """An integer that is bound at run time. Checked constraints narrow `lower` or set `alias`."""
+
+    refinements = 0
+
+    def __init__(self, name: str, lower: float = 0, upper: float = math.inf) -> None:
+        super().__init__()
+        self.name, self.lower, self.upper = name, lower, upper
+        self.alias: Dim | None = None
+        self.symbols = frozenset([self])
+
+    def bounds(self) -> tuple[float, float]:
+        return self.lower, self.upper
+
+    def assume_at_least(self, lower: int) -> None:
+        self.lower = max(self.lower, lower)
+        Symbol.refinements += 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Call(Atom):
+    """A function of sizes that a polynomial cannot express."""
+
+    def __init__(self, function: str, args: tuple[Dim, ...]) -> None:
+        super().__init__()
+        self.function, self.args = function, args
+        self.symbols = symbols_of(args)
+        self.is_condition = function in ("is_zero", "is_nonnegative")
+        self._bounds, self._bounds_age = (-math.inf, math.inf), -1
+
+    def bounds(self) -> tuple[float, float]:
+        if self._bounds_age != Symbol.refinements:
+            self._bounds, self._bounds_age = self._find_bounds(), Symbol.refinements
+        return self._bounds
+
+    def _find_bounds(self) -> tuple[float, float]:
+        if self.is_condition:
+            return 0, 1
+        lows, highs = zip(*map(bounds, self.args), strict=True)
+        if self.function == "min":
+            return min(lows), min(highs)
+        if self.function == "max":
+            return max(lows), max(highs)
+        if self.function == "if_zero":
+            return (min(lows[0], lows[1]) if lows[0] else min(1, lows[1])), max(highs)
+        if self.function == "broadcast":
+            return (max(lows) if max(lows) > 1 else min(lows)), max(highs)
+        divisor = self.args[1]
+        if isinstance(divisor, int):
+            low, high = (end if math.isinf(end) else end // divisor for end in (lows[0], highs[0]))
+            return low, high
+        return (0, highs[0]) if min(lows) >= 0 else (-math.inf, math.inf)
+
+    def __repr__(self) -> str:
+        text = ", ".join(map(str, self.args))
+        # Nested sizes share their parts, so that written out in full they can be exponentially long.
+        return f"{self.function}({text if len(text) < 200 else '...'})"
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Size:
+    """A polynomial with at least one atom. Build sizes with arithmetic, not with this constructor."""
+
+    __slots__ = ("_hash", "symbols", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self.symbols: frozenset[Symbol] = frozenset().union(*(atom.symbols for term in terms for atom in term))
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the size {self} has no truth value until run time")
+
+    def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
+        terms = dict(self.terms)
+        for term, factor in _terms(other).items():
+            terms[term] = terms.get(term, 0) + factor
+        return _polynomial(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
+        terms: dict[Monomial, int] = {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
+            fresh = (atom for atom in right if not (atom.is_condition and atom in left))
+            term = tuple(sorted((*left, *fresh), key=lambda atom: atom.serial))
+            terms[term] = terms.get(term, 0) + a * b
+        return _polynomial(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __repr__(self) -> str:
+        parts = []
+        for term, factor in sorted(self.terms.items(), key=lambda item: -len(item[0])):
+            words = [str(abs(factor))] * (abs(factor) != 1 or not term) + [repr(atom) for atom in term]
+            parts.append(("- " if factor < 0 else "+ ") + "*".join(words))
+        return " ".join(parts).removeprefix("+ ")
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+_calls: WeakValueDictionary[tuple[str, tuple[Dim, ...] | frozenset[Dim]], Call] = WeakValueDictionary()
+
+
+def _call(function: str, *args: Dim) -> Size:
+    key = (function, args if function in ("floor_divide", "if_zero") else frozenset(args))
+    call = _calls.get(key)
+    if call is None:
+        call = _calls[key] = Call(function, args)
+    return call.size
+
+
+def _terms(size: Dim) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Size) else {(): size}
+
+
+def _polynomial(terms: dict[Monomial, int]) -> Dim:
+    terms = {term: factor for term, factor in terms.items() if factor}
+    return Size(terms) if any(terms) else terms.get((), 0)
+
+
+def linear_form(size: Dim) -> tuple[int, Atom, int] | None:
+    """`(a, atom, b)` where the size is `a * atom + b`."""
+    terms = [(term, factor) for term, factor in _terms(size).items() if term]
+    if len(terms) != 1 or len(terms[0][0]) != 1:
+        return None
+    return terms[0][1], terms[0][0][0], _terms(size).get((), 0)
+
+
+def as_symbol(size: Dim) -> Symbol | None:
+    match linear_form(size):
+        case (1, Symbol() as symbol, 0):
+            return symbol
+    return None
+
+
+def _arguments(function: str, size: Dim) -> tuple[Dim, ...]:
+    """The operands of an associative function, so that nested calls flatten."""
+    match linear_form(size):
+        case (1, Call() as call, 0) if call.function == function:
+            return call.args
+    return (size,)
+
+
+def symbols_of(sizes: Iterable[Dim]) -> frozenset[Symbol]:
+    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Size)))
+
+
+def bounds(size: Dim) -> tuple[float, float]:
+    """The least and the greatest value that a size can have; either may be infinite."""
+    low: float = 0
+    high: float = 0
+    for term, factor in _terms(size).items():
+        ends: tuple[float, float] = (factor, factor)
+        for atom in term:
+            corners = [a * b if a and b else 0 for a in ends for b in atom.bounds()]
+            ends = min(corners), max(corners)
+        low, high = low + ends[0], high + ends[1]
+    return low, high
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def total(sizes: Iterable[Dim]) -> Dim:
+    result: Dim = 0
+    for size in sizes:
+        result = result + size
+    return result
+
+
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    """Division by zero gives zero, as it does in kernels."""
+    if isinstance(b, Size):
+        exact = _exact_quotient(a, b)
+        return _call("floor_divide", a, b) if exact is None else exact
+    if b == 0:
+        return 0
+    if isinstance(a, int):
+        return a // b
+    if b < 0:
+        return floor_divide(-a, -b)
+    whole = {term: factor // b for term, factor in a.terms.items() if not term or factor % b == 0}
+    rest = a - _polynomial(whole) * b
+    common = math.gcd(b, *(factor for term, factor in _terms(rest).items() if term))
+    rest, b = _polynomial({term: factor // common for term, factor in _terms(rest).items()}), b // common
+    low, high = bounds(rest)
+    if b == 1 or (low >= 0 and high < b):
+        return _polynomial(whole) + (rest if b == 1 else 0)
+    match linear_form(rest):
+        case (1, Call(function="floor_divide", args=(inner, int(divisor))), shift):
+            return _polynomial(whole) + floor_divide(inner + shift * divisor, divisor * b)
+    return _polynomial(whole) + _call("floor_divide", rest, b)
+
+
+def _exact_quotient(a: Dim, b: Size) -> Dim | None:
+    """Long division by leading terms; None where something is left over."""
+
+    def leading(size: Dim) -> tuple[Monomial, int]:
+        return max(_terms(size).items(), key=lambda item: (len(item[0]), [-atom.serial for atom in item[0]]))
+
+    divisor, divisor_factor = leading(b)
+    quotient: Dim = 0
+    for _ in range(16):
+        if a == 0:
+            return quotient
+        term, factor = leading(a)
+        if factor % divisor_factor or any(term.count(atom) < divisor.count(atom) for atom in divisor):
+            break
+        atoms = list(term)
+        for atom in divisor:
+            atoms.remove(atom)
+        step = _polynomial({tuple(atoms): factor // divisor_factor})
+        a, quotient = a - step * b, quotient + step
+    return None
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    """For a positive divisor."""
+    return floor_divide(a + b - 1, b)
+
+
+def round_up(a: Dim, multiple: Dim) -> Dim:
+    return ceil_divide(a, multiple) * multiple
+
+
+def _extreme(function: str, sign: int, sizes: Iterable[Dim]) -> Dim:
+    kept: list[Dim] = []
+    for size in (part for whole in sizes for part in _arguments(function, whole)):
+        if not any(bounds((other - size) * sign)[0] >= 0 for other in kept):
+            kept = [other for other in kept if bounds((size - other) * sign)[0] < 0] + [size]
+    return kept[0] if len(kept) == 1 else _call(function, *kept)
+
+
+def minimum(*sizes: Dim) -> Dim:
+    return _extreme("min", -1, sizes)
+
+
+def maximum(*sizes: Dim) -> Dim:
+    return _extreme("max", 1, sizes)
+
+
+def clamp(size: Dim, low: Dim, high: Dim) -> Dim:
+    """Where the limits cross, `low` wins."""
+    return maximum(minimum(size, high), low)
+
+
+def broadcast(*sizes: Dim) -> Dim:
+    """The size that these broadcast to, given that they do. It is not their maximum: 0 with 1 is 0."""
+    parts = list(dict.fromkeys(part for size in sizes for part in _arguments("broadcast", size) if part != 1))
+    for part in sorted(parts, key=lambda part: isinstance(part, Size)):
+        if equal(part, 1) == 0:
+            return part
+    return _call("broadcast", *parts) if len(parts) > 1 else (parts[0] if parts else 1)
+
+
+def broadcasts_to(size: Dim, target: Dim) -> Dim:
+    return 1 if size == target else either(equal(size, 1), equal(size, target))
+
+
+def at_least(a: Dim, b: Dim) -> Dim:
+    low, high = bounds(a - b)
+    return 1 if low >= 0 else 0 if high < 0 else _call("is_nonnegative", a - b)
+
+
+def less(a: Dim, b: Dim) -> Dim:
+    return 1 - at_least(a, b)
+
+
+def equal(a: Dim, b: Dim) -> Dim:
+    difference = a - b
+    if isinstance(difference, int):
+        return int(difference == 0)
+    low, high = bounds(difference)
+    if low > 0 or high < 0:
+        return 0
+    first = min((term for term in difference.terms if term), key=lambda term: [atom.serial for atom in term])
+    return _call("is_zero", difference if difference.terms[first] > 0 else -difference)
+
+
+def either(a: Dim, b: Dim) -> Dim:
+    return a + b - a * b
+
+
+def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
+    return condition * if_true + (1 - condition) * if_false
+
+
+def if_zero(size: Dim, fallback: Dim) -> Dim:
+    """`size`, or `fallback` where that is 0."""
+    if equal(size, 0) == 0 or size == fallback:
+        return size
+    if size == 0:
+        return fallback
+    # Often the fallback is 0 whenever the size is.
+    if isinstance(size, Size) and len(size.terms) == 1 and isinstance(fallback, Size):
+        (atoms,) = size.terms
+        if all(set(term) >= {atom for atom in atoms if atom.bounds()[0] <= 0} for term in fallback.terms):
+            return size
+    return _call("if_zero", size, fallback)
+
+
+_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "floor_divide": floor_divide,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+    "if_zero": if_zero,
+    "is_zero": lambda size: equal(size, 0),
+    "is_nonnegative": lambda size: at_least(size, 0),
+}
+
+
+def substitute(size: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    done: dict[Atom, Dim] = {}
+
+    def atom_value(atom: Atom) -> Dim:
+        if atom not in done:
+            if isinstance(atom, Call):
+                done[atom] = _FUNCTIONS[atom.function](*map(value, atom.args))
+            else:
+                assert isinstance(atom, Symbol)
+                done[atom] = values.get(atom, atom.size)
+        return done[atom]
+
+    def value(size: Dim) -> Dim:
+        if isinstance(size, int) or not any(symbol in values for symbol in size.symbols):
+            return size
+        return total(factor * product(map(atom_value, term)) for term, factor in size.terms.items())
+
+    return value(size)
+
+
+def resolve(size: Dim) -> Dim:
+    """Apply the equalities that constraints have established."""
+    if isinstance(size, int):
+        return size
+    aliases = {symbol: resolve(symbol.alias) for symbol in size.symbols if symbol.alias is not None}
+    return substitute(size, aliases) if aliases else size
+
+
+def nominal(size: Dim) -> int:
+    """A plausible value, for choices of layout that affect only speed."""
+    if isinstance(size, int):
+        return size
+    value = substitute(size, {symbol: int(min(max(256, 8 * symbol.lower), symbol.upper)) for symbol in size.symbols})
+    assert isinstance(value, int)
+    return value

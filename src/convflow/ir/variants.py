@@ -1,0 +1,39 @@
+"""The facts about its inputs that a variant of a program assumes."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from convflow.errors import InputError
+from convflow.ir.dtypes import Array
+
+MAX_FACT_ELEMENTS = 4096
+
+
+class Fact(NamedTuple):
+    """A question about one input: its dtype and rank, one of its sizes, or all of it."""
+
+    kind: Literal["type", "size", "value"]
+    input: str
+    axis: int = 0
+
+    def read(self, array: Array) -> Any:
+        if self.kind == "type":
+            return array.dtype.name, array.ndim
+        if self.kind == "size":
+            return array.shape[self.axis]
+        if array.size > MAX_FACT_ELEMENTS:
+            raise InputError(
+                f"input {self.input!r} decides a rank or an option, so it may have at most {MAX_FACT_ELEMENTS} "
+                f"elements, but it has {array.size}"
+            )
+        return array.shape, array.tobytes()
+
+
+Facts: TypeAlias = Mapping[Fact, Any]
+
+
+class FactsNeeded(Exception):  # noqa: N818 (a signal, not an error)
+    """A graph can be compiled only once these are answered too."""
+
+    def __init__(self, facts: list[Fact]) -> None:
+        self.facts = facts

@@ -1,0 +1,166 @@
+"""Convolution and its transpose, in PyTorch's layouts, over any number of spatial axes."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import BOOL, Array, compute_dtype
+from convflow.ir.graph import TensorType, Value
+from convflow.ir.sizes import Dim
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.base import Primitive, ints
+from convflow.ops.builder import emit, refuse, require, same_dtype
+from convflow.ops.facts import static
+from convflow.ops.joining import Padding
+
+
+@dataclass(frozen=True)
+class Window:
+    """One axis of a convolution: tap `j` joins position `t` to `t * stride + j * dilation - before`.
+
+    The first is an output position and the second an input's, or the other way round if transposed.
+    Inputs out of range are zero. `size` is the result's.
+    """
+
+    taps: int
+    stride: int
+    dilation: int
+    before: Dim
+    size: Dim
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+def _joined_positions(
+    windows: Sequence[Window], near: Sequence[int], far: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], tuple[Array, ...], tuple[Array, ...]]]:
+    """For each tap: the positions `t` and their partners, where both are in range, as open meshes."""
+    for tap in itertools.product(*(range(window.taps) for window in windows)):
+        here, there = [], []
+        for window, j, count, limit in zip(windows, tap, near, far, strict=True):
+            partners = np.arange(count) * window.stride + j * window.dilation - ints([window.before])[0]
+            here.append(np.flatnonzero((partners >= 0) & (partners < limit)))
+            there.append(partners[here[-1]])
+        yield tap, np.ix_(*here), np.ix_(*there)
+
+
+@dataclass(frozen=True)
+class Conv(Primitive):
+    """Input [batch, channels, *sizes] and weights [outputs, channels / groups, *taps], or if transposed
+    [channels, outputs / groups, *taps]."""
+
+    windows: tuple[Window, ...]
+    groups: int
+    transposed: bool
+
+    def infer(self, *inputs: Value) -> TensorType:
+        x, w = inputs
+        outputs = w.shape[1] * self.groups if self.transposed else w.shape[0]
+        return TensorType(x.dtype, (x.shape[0], outputs, *(window.size for window in self.windows)))
+
+    def reference(self, *arrays: Array) -> Array:
+        x, w = arrays
+        x = x.reshape(x.shape[0], self.groups, x.shape[1] // self.groups, *x.shape[2:])
+        w = w.reshape(self.groups, w.shape[0] // self.groups, *w.shape[1:])
+        w = w.swapaxes(1, 2) if self.transposed else w
+        result_sizes = ints([window.size for window in self.windows])
+        result = np.zeros((x.shape[0], *w.shape[:2], *result_sizes), x.dtype)
+        ends = (x.shape[3:], result_sizes) if self.transposed else (result_sizes, x.shape[3:])
+        for tap, here, there in _joined_positions(self.windows, *ends):
+            source, target = (here, there) if self.transposed else (there, here)
+            result[(..., *target)] += np.einsum("ngc...,goc->ngo...", x[(..., *source)], w[(..., *tap)])
+        return result.reshape(x.shape[0], w.shape[0] * w.shape[1], *result_sizes)
+
+
+@dataclass(frozen=True)
+class ConvOptions:
+    """One entry for each spatial axis."""
+
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    groups: int = 1
+
+
+def filter_taps(x: Value, w: Value, options: ConvOptions) -> list[int]:
+    """Check all that does not depend on padding or direction, and return the filter's sizes."""
+    if x.rank < 3 or w.rank != x.rank:
+        raise refuse("input ", x, " and weights ", w, " must both be [count, channels, *sizes], of one rank")
+    for name, values in (("strides", options.strides), ("dilations", options.dilations)):
+        if len(values) != x.rank - 2 or min(values) < 1:
+            raise refuse(f"{name} must be {x.rank - 2} positive numbers, but are {list(values)}")
+    first, _, *taps = (static(size, "the shape of a convolution's weights") for size in w.shape)
+    if options.groups < 1 or first % options.groups:
+        raise refuse(f"groups={options.groups} must be positive and divide the first size of the weights ", w)
+    if 0 in taps:
+        raise refuse("the weights ", w, " have no taps")
+    return taps
+
+
+def same_padding(size: Dim, taps: int, stride: int, dilation: int, odd_first: bool = False) -> tuple[Dim, Dim]:
+    """The padding that makes `ceil(size / stride)` outputs."""
+    needed = sizes.maximum((sizes.ceil_divide(size, stride) - 1) * stride + (taps - 1) * dilation + 1 - size, 0)
+    return split_padding(needed, odd_first)
+
+
+def split_padding(amount: Dim, odd_first: bool) -> tuple[Dim, Dim]:
+    half = amount // 2
+    return (amount - half, half) if odd_first else (half, amount - half)
+
+
+def conv(x: Value, w: Value, bias: Value | None, options: ConvOptions, padding: Padding) -> Value:
+    """Negative padding crops."""
+    windows = []
+    for size, taps, stride, dilation, (before, after) in _axes(x, w, options, padding):
+        span, padded = (taps - 1) * dilation + 1, before + size + after
+        require(
+            sizes.at_least(padded, span),
+            *("input ", x, " has an axis of ", padded, f" with its padding, but the filter spans {span}"),
+            "; give a longer input or more padding",
+        )
+        windows.append(Window(taps, stride, dilation, before, (padded - span) // stride + 1))
+    return _convolve(Conv(tuple(windows), options.groups, False), x, w, bias)
+
+
+def conv_transpose(x: Value, w: Value, bias: Value | None, options: ConvOptions, cropping: Padding) -> Value:
+    """`cropping` comes off the full result; a negative amount lengthens it."""
+    windows = []
+    for size, taps, stride, dilation, (before, after) in _axes(x, w, options, cropping):
+        result = (size - 1) * stride + (taps - 1) * dilation + 1 - before - after
+        require(sizes.at_least(size, 1), "input ", x, " has an empty spatial axis")
+        require(sizes.at_least(result, 1), "input ", x, " gives an output size of ", result, "; use less padding")
+        windows.append(Window(taps, stride, dilation, before, result))
+    return _convolve(Conv(tuple(windows), options.groups, True), x, w, bias)
+
+
+def _axes(
+    x: Value, w: Value, options: ConvOptions, padding: Padding
+) -> Iterator[tuple[Dim, int, int, int, tuple[Dim, Dim]]]:
+    taps = filter_taps(x, w, options)
+    if len(padding) != len(taps):
+        raise refuse(f"expected padding for {len(taps)} axes, but got it for {len(padding)}")
+    return zip(x.shape[2:], taps, options.strides, options.dilations, padding, strict=True)
+
+
+def _convolve(op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
+    dtype = same_dtype(x, w, *([] if bias is None else [bias]))
+    if dtype == BOOL:
+        raise refuse("cannot convolve ", x, "; cast it to a number first")
+    needed = w.shape[0] if op.transposed else w.shape[1] * op.groups
+    require(
+        sizes.equal(x.shape[1], needed),
+        *("input ", x, " has ", x.shape[1], " channels, but weights ", w, f" with groups={op.groups} need {needed}"),
+        "; if the input is channels-last, transpose it first",
+    )
+    wide = compute_dtype(dtype)
+    result = emit(op, ew.cast(x, wide), ew.cast(w, wide))
+    if bias is not None:
+        fits = sizes.equal(bias.shape[0], result.shape[1]) if bias.rank == 1 else 0
+        require(fits, "the bias ", bias, " must have one value for each of the ", result.shape[1], " output channels")
+        result = ew.add(result, views.expand_dims(ew.cast(bias, wide), range(1, x.rank - 1)))
+    return ew.cast(result, dtype)

@@ -1,0 +1,184 @@
+"""Functions applied to each element. Operands have one shape: broadcasting is a view made beforehand."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from convflow.errors import UnsupportedError
+from convflow.ir import sizes
+from convflow.ir.dtypes import BOOL, INT32, INT64, Array, DType, compact, compute_dtype, is_float, is_native
+from convflow.ir.graph import TensorType, Value
+from convflow.ir.sizes import Dim, Size
+from convflow.ops.base import Primitive
+from convflow.ops.builder import emit, refuse, same_dtype
+from convflow.ops.sources import constant, size_tensor
+from convflow.ops.views import broadcast_shapes, broadcast_to, stretch
+
+Operand = Value | Size | float
+"""Numbers and sizes take the type of the tensors beside them."""
+
+_FLOATS, _NUMBERS, _INTEGERS, _BITS, _ALL = "f", "fiu", "iu", "biu", "bfiu"
+
+
+@dataclass(frozen=True)
+class Function:
+    """`kinds` are NumPy's letters for the types that it takes; `cost` is roughly its count of instructions."""
+
+    name: str
+    kinds: str
+    reference: Callable[..., Any]
+    on_sizes: Callable[..., Dim | None] | None = None
+    cost: int = 1
+    result: DType | None = None
+
+    def __call__(self, *operands: Operand) -> Value:
+        values = _as_values(operands)
+        dtype = same_dtype(*values)
+        _require_native(dtype)
+        if ("f" if is_float(dtype) else dtype.kind) not in self.kinds:
+            raise refuse(f"{self.name} is not defined for {dtype}; cast the operands first")
+        return _apply(self.name, dtype if self.result is None else self.result, values)
+
+
+FUNCTIONS: dict[str, Function] = {}
+
+
+@dataclass(frozen=True)
+class Elementwise(Primitive):
+    function: str
+    dtype: DType
+
+    def infer(self, *inputs: Value) -> TensorType:
+        return TensorType(self.dtype, inputs[0].shape)
+
+    def reference(self, *arrays: Array) -> Array:
+        operands = [compact(array).astype(compute_dtype(array.dtype), copy=False) for array in arrays]
+        result = np.asarray(FUNCTIONS[self.function].reference(*operands)).astype(self.dtype, copy=False)
+        return np.broadcast_to(result, arrays[0].shape)
+
+    def fold_sizes(self, *inputs: Value) -> Array | None:
+        rule = FUNCTIONS[self.function].on_sizes
+        if rule is None or any(dtype not in (BOOL, INT32, INT64) for dtype in (self.dtype, *(x.dtype for x in inputs))):
+            return None
+        if self.function.startswith("bitwise") and self.dtype != BOOL:
+            return None
+        columns = [[item if isinstance(item, Size) else int(item) for item in np.ravel(x.known)] for x in inputs]  # type: ignore[arg-type]
+        results = [rule(*row) for row in zip(*columns, strict=True)]
+        return None if None in results else np.array(results, object).reshape(np.shape(inputs[0].known))  # type: ignore[arg-type]
+
+
+def _define(name: str, kinds: str, reference: Callable[..., Any], **details: Any) -> Function:
+    FUNCTIONS[name] = Function(name, kinds, reference, **details)
+    return FUNCTIONS[name]
+
+
+def _require_native(dtype: DType) -> None:
+    if not is_native(dtype):
+        raise refuse(f"arithmetic on {dtype} is not supported", kind=UnsupportedError)
+
+
+def _as_values(operands: Sequence[Operand]) -> list[Value]:
+    dtype = next((operand.dtype for operand in operands if isinstance(operand, Value)), INT64)
+    return [as_value(operand, dtype) for operand in operands]
+
+
+def as_value(operand: Operand, dtype: DType) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    return cast(size_tensor(operand), dtype) if isinstance(operand, Size) else constant(operand, dtype)
+
+
+def _apply(function: str, dtype: DType, values: Sequence[Value]) -> Value:
+    shape = broadcast_shapes(*(value.shape for value in values))
+    return emit(Elementwise(function, dtype), *(stretch(value, shape) for value in values))
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers round toward zero."""
+    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b  # type: ignore[no-any-return]
+
+
+def _divide_sizes(a: Dim, b: Dim) -> Dim:
+    signs = [1 - 2 * sizes.less(size, 0) for size in (a, b)]
+    return sizes.floor_divide(a * signs[0], b * signs[1]) * signs[0] * signs[1]
+
+
+def _multiply_sizes(a: Dim, b: Dim) -> Dim | None:
+    """Sizes must not overflow where tensors wrap, and polynomials must stay short: such products stay tensors."""
+    large = any(len(size.terms) > 8 if isinstance(size, Size) else abs(size) >= 1 << 31 for size in (a, b))
+    return None if large else a * b
+
+
+def _power(a: Array, b: Array) -> Array:
+    if is_float(a.dtype):
+        return np.power(a, b)  # type: ignore[no-any-return]
+    return np.where(b >= 0, np.power(a, np.maximum(b, 0)), np.where(np.abs(a) == 1, np.power(a, b & 1), 0))
+
+
+def _erf(x: Array) -> Array:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)  # type: ignore[no-any-return]
+
+
+add = _define("add", _NUMBERS, np.add, on_sizes=operator.add)
+subtract = _define("subtract", _NUMBERS, np.subtract, on_sizes=operator.sub)
+multiply = _define("multiply", _NUMBERS, np.multiply, on_sizes=_multiply_sizes)
+divide = _define("divide", _NUMBERS, _divide, on_sizes=_divide_sizes, cost=3)
+floor_divide = _define("floor_divide", _INTEGERS, np.floor_divide, on_sizes=sizes.floor_divide, cost=30)
+remainder = _define("remainder", _NUMBERS, np.remainder, on_sizes=lambda a, b: a % b if b != 0 else 0, cost=30)
+fmod = _define("fmod", _NUMBERS, np.fmod, cost=30)
+power = _define("power", _NUMBERS, _power, cost=100)
+maximum = _define("maximum", _ALL, np.maximum, on_sizes=sizes.maximum)
+minimum = _define("minimum", _ALL, np.minimum, on_sizes=sizes.minimum)
+negative = _define("negative", _NUMBERS, np.negative, on_sizes=operator.neg)
+absolute = _define("absolute", _NUMBERS, np.abs, on_sizes=lambda a: sizes.maximum(a, -a))
+sqrt = _define("sqrt", _FLOATS, np.sqrt, cost=5)
+floor = _define("floor", _FLOATS, np.floor)
+ceil = _define("ceil", _FLOATS, np.ceil)
+round_even = _define("round_even", _FLOATS, np.rint)
+exp = _define("exp", _FLOATS, np.exp, cost=18)
+expm1 = _define("expm1", _FLOATS, np.expm1, cost=20)
+log = _define("log", _FLOATS, np.log, cost=25)
+log1p = _define("log1p", _FLOATS, np.log1p, cost=30)
+tanh = _define("tanh", _FLOATS, np.tanh, cost=22)
+sigmoid = _define("sigmoid", _FLOATS, lambda x: 1 / (1 + np.exp(-x)), cost=22)
+erf = _define("erf", _FLOATS, _erf, cost=35)
+sin = _define("sin", _FLOATS, np.sin, cost=30)
+cos = _define("cos", _FLOATS, np.cos, cost=30)
+equal = _define("equal", _ALL, np.equal, on_sizes=sizes.equal, result=BOOL)
+less = _define("less", _ALL, np.less, on_sizes=sizes.less, result=BOOL)
+less_equal = _define("less_equal", _ALL, np.less_equal, on_sizes=lambda a, b: sizes.at_least(b, a), result=BOOL)
+bitwise_and = _define("bitwise_and", _BITS, np.bitwise_and, on_sizes=operator.mul)
+bitwise_or = _define("bitwise_or", _BITS, np.bitwise_or, on_sizes=sizes.either)
+bitwise_xor = _define("bitwise_xor", _BITS, np.bitwise_xor, on_sizes=lambda a, b: a + b - 2 * a * b)
+bitwise_not = _define("bitwise_not", _BITS, np.invert, on_sizes=lambda a: 1 - a)
+shift_left = _define("shift_left", _INTEGERS, np.left_shift)
+shift_right = _define("shift_right", _INTEGERS, np.right_shift)
+_define("cast", _ALL, lambda x: x, on_sizes=lambda a: a)
+_define("where", _ALL, np.where, on_sizes=sizes.select)
+
+
+def not_equal(a: Operand, b: Operand) -> Value:
+    return bitwise_not(equal(a, b))
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    if x.dtype == dtype:
+        return x
+    _require_native(x.dtype)
+    _require_native(dtype)
+    return not_equal(x, 0) if dtype == BOOL else emit(Elementwise("cast", dtype), x)
+
+
+def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    if condition.dtype != BOOL:
+        raise refuse("the condition must be boolean, but is ", condition)
+    choices = _as_values([if_true, if_false])
+    return _apply("where", same_dtype(*choices), [condition, *choices])
+
+
+def full(shape: Sequence[Dim], fill: Operand, dtype: DType) -> Value:
+    return broadcast_to(as_value(fill, dtype), shape)

@@ -1,0 +1,109 @@
+"""Reading tensors while a graph is built: as run-time sizes where that will do, else as facts of a variant."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NoReturn, cast
+
+from convflow.errors import UnsupportedError
+from convflow.ir import sizes
+from convflow.ir.dtypes import BOOL, INT64, Array, is_float
+from convflow.ir.graph import SEED, Op, Value
+from convflow.ir.sizes import Dim, Shape, Size, Symbol
+from convflow.ir.variants import MAX_FACT_ELEMENTS
+from convflow.ops import elementwise
+from convflow.ops.base import Primitive
+from convflow.ops.builder import SMALL_ELEMENTS, current, refuse
+
+
+@dataclass(frozen=True)
+class ReadSizes(Op):
+    """Bind a symbol to each element of an int64 tensor."""
+
+    symbols: tuple[Symbol, ...]
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return self.symbols
+
+
+class Undetermined(Exception):  # noqa: N818 (a signal, not an error)
+    """Building can go on only once these inputs' values and sizes are fixed."""
+
+    def __init__(self, causes: list[Value | Symbol], reason: str) -> None:
+        self.causes, self.reason = causes, reason
+
+
+def sizes_from(value: Value, lower: float = -math.inf) -> Shape:
+    """The elements of an integer or boolean tensor, in row-major order. `lower` is a bound that the caller knows."""
+    if is_float(value.dtype):
+        raise refuse("expected integers, but got ", value)
+    if value.known is not None:
+        return tuple(sizes.resolve(item) if isinstance(item, Size) else int(item) for item in value.known.flat)
+    builder = current()
+    if ("sizes", value) not in builder.shared:
+        count = static(sizes.product(value.shape), "the number of sizes given")
+        if count > MAX_FACT_ELEMENTS:
+            raise refuse("expected a short list of sizes, but got ", value)
+        limits = (0, 1) if value.dtype == BOOL else (lower, math.inf)
+        symbols = tuple(builder.symbol(f"n{len(builder.binders) + index}", *limits) for index in range(count))
+        builder.add_node(ReadSizes(symbols), [elementwise.cast(value, INT64)], [])
+        builder.shared["sizes", value] = tuple(symbol.size for symbol in symbols)
+    return tuple(map(sizes.resolve, cast(Shape, builder.shared["sizes", value])))
+
+
+def size_from(value: Value, lower: float = -math.inf) -> Dim:
+    found = sizes_from(value, lower)
+    if len(found) != 1:
+        raise refuse("expected a single value, but got ", value)
+    return found[0]
+
+
+def static(size: Dim, what: str) -> int:
+    """A size as a number. The program gets a variant for each value that the inputs give it."""
+    size = sizes.resolve(size)
+    if isinstance(size, Size):
+        demand(size.symbols, what)
+    return size
+
+
+def static_array(value: Value, what: str) -> Array:
+    if value.constant is None:
+        demand([value], what)
+    return value.constant
+
+
+def static_ints(value: Value, what: str) -> list[int]:
+    return [] if 0 in value.shape else [int(item) for item in static_array(value, what).flat]
+
+
+def demand(wanted: Iterable[Value | Symbol], what: str) -> NoReturn:
+    """Trace what is wanted back to the graph's inputs, and ask for those to be fixed."""
+    binders = current().binders
+    pending, seen, causes = list(wanted), set(), list[Value | Symbol]()
+    while pending:
+        item = pending.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        node = binders.get(item) if isinstance(item, Symbol) else item.producer
+        if isinstance(item, Value) and item.known is not None:
+            pending += sizes.symbols_of(item.known.flat if item.constant is None else ())
+        elif node is None:
+            causes.append(item)
+        elif node.op.regions:
+            causes.append(SEED)
+        else:
+            pending += [*node.inputs, *sizes.symbols_of(node.op.sizes() if isinstance(node.op, Primitive) else ())]
+    error = refuse(
+        f"{what} must follow from constants, input shapes and small inputs, but depends on data computed at run time",
+        kind=UnsupportedError,
+    )
+    raise Undetermined(causes, str(error)) if causes and all(map(_can_be_fixed, causes)) else error
+
+
+def _can_be_fixed(cause: Value | Symbol) -> bool:
+    if isinstance(cause, Symbol):
+        return cause is not SEED
+    count = sizes.product(cause.shape)
+    return count <= SMALL_ELEMENTS if isinstance(count, int) else cause.rank == 1 and not is_float(cause.dtype)

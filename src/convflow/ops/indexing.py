@@ -1,0 +1,146 @@
+"""Reading and writing at positions that other tensors give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import BOOL, INT64, Array, is_integer
+from convflow.ir.graph import TensorType, Value
+from convflow.ir.sizes import Shape
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.base import Primitive
+from convflow.ops.builder import emit, normalize_axis, refuse, require, same_dtype
+from convflow.ops.facts import size_from, sizes_from, static
+from convflow.ops.reductions import reduce, scan
+from convflow.ops.sources import iota, size_tensor
+
+Addressing = Sequence[int | Value]
+"""For each axis of the data: the axis of the result (or updates) that it follows, or a tensor of positions."""
+
+
+@dataclass(frozen=True)
+class Indexing(Primitive):
+    """`follows` has an entry for each axis of the data: an axis to follow, or None for the next index operand.
+
+    Index operands are int64, have the shape of the result (or updates), and count from the end if negative.
+    """
+
+    follows: tuple[int | None, ...]
+
+    def positions(self, data: Array, indices: Sequence[Array]) -> tuple[Array, ...]:
+        grid, given = np.indices(indices[0].shape, sparse=True), iter(indices)
+        found = tuple(next(given) if axis is None else grid[axis] for axis in self.follows)
+        for index, size in zip(found, data.shape, strict=True):
+            wrong = index[(index < -size) | (index >= size)]
+            if wrong.size:
+                raise IndexError(f"index {wrong[0]} is out of range for an axis of size {size}")
+        return found
+
+
+@dataclass(frozen=True)
+class Gather(Indexing):
+    """Operands: data, then indices."""
+
+    data_operands = slice(1)
+
+    def infer(self, *inputs: Value) -> TensorType:
+        return TensorType(inputs[0].dtype, inputs[1].shape)
+
+    def reference(self, *arrays: Array) -> Array:
+        return np.asarray(arrays[0][self.positions(arrays[0], arrays[1:])], arrays[0].dtype)
+
+
+@dataclass(frozen=True)
+class Scatter(Indexing):
+    """Operands: data, updates, then indices. Updates apply in row-major order, through `combine` if given."""
+
+    combine: str | None
+
+    def infer(self, *inputs: Value) -> TensorType:
+        return inputs[0].type
+
+    def reference(self, *arrays: Array) -> Array:
+        result, where = arrays[0].copy(), self.positions(arrays[0], arrays[2:])
+        if self.combine is None:
+            result[where] = arrays[1]
+        else:
+            getattr(np, self.combine).at(result, where, arrays[1])
+        return result
+
+
+def _split_addressing(addressing: Addressing, shape: Shape) -> tuple[tuple[int | None, ...], list[Value]]:
+    indices = [entry for entry in addressing if isinstance(entry, Value)]
+    for index in indices:
+        if not is_integer(index.dtype):
+            raise refuse("indices must be integers, but are ", index)
+    follows = tuple(None if isinstance(entry, Value) else entry for entry in addressing)
+    return follows, [views.stretch(ew.cast(index, INT64), shape) for index in indices]
+
+
+def _require_followed(data: Value, addressing: Addressing, shape: Shape) -> None:
+    for size, entry in zip(data.shape, addressing, strict=True):
+        if isinstance(entry, int):
+            require(sizes.at_least(size, shape[entry]), "the shape ", shape, " reaches outside the data ", data)
+
+
+def gather(data: Value, addressing: Addressing, shape: Shape) -> Value:
+    _require_followed(data, addressing, shape)
+    follows, indices = _split_addressing(addressing, shape)
+    return emit(Gather(follows), data, *indices)
+
+
+def scatter(data: Value, addressing: Addressing, updates: Value, combine: str | None = None) -> Value:
+    same_dtype(data, updates)
+    _require_followed(data, addressing, updates.shape)
+    follows, indices = _split_addressing(addressing, updates.shape)
+    return emit(Scatter(follows, combine), data, updates, *indices)
+
+
+def take(data: Value, indices: Value, axis: int) -> Value:
+    """As NumPy's."""
+    axis = normalize_axis(axis, data.rank)
+    if indices.known is not None and indices.known.size == 1 and is_integer(indices.dtype):
+        picked = views.select_index(data, axis, sizes_from(indices)[0])
+        return views.expand_dims(picked, range(axis, axis + indices.rank))
+    shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+    after = range(axis + indices.rank, len(shape))
+    return gather(data, [*range(axis), views.expand_dims(indices, range(-len(after), 0)), *after], shape)
+
+
+def along_axis(data: Value, indices: Value, axis: int) -> Addressing:
+    """One index for each element, which replaces its position along `axis`."""
+    if indices.rank != data.rank:
+        raise refuse("the indices ", indices, " must have the rank of the data ", data)
+    axis = normalize_axis(axis, data.rank)
+    return [indices if other == axis else other for other in range(data.rank)]
+
+
+def by_tuples(data: Value, indices: Value, batch_axes: int = 0) -> tuple[Addressing, Shape]:
+    """The last axis of `indices` holds positions along the first axes of the data after the batch axes."""
+    width = static(indices.shape[-1], "the length of an index tuple") if indices.rank > batch_axes else 0
+    if not 1 <= width <= data.rank - batch_axes:
+        raise refuse("the last axis of the indices ", indices, " does not fit the rank of the data ", data)
+    for axis in range(batch_axes):
+        same = sizes.equal(data.shape[axis], indices.shape[axis])
+        require(same, "the batch axes of the indices ", indices, " and of the data ", data, " differ")
+    shape = (*indices.shape[:-1], *data.shape[batch_axes + width :])
+    after = range(indices.rank - 1, len(shape))
+    columns = [views.select_index(indices, indices.rank - 1, column) for column in range(width)]
+    return [*range(batch_axes), *(views.expand_dims(column, after) for column in columns), *after], shape
+
+
+def nonzero(x: Value) -> Value:
+    """The positions of the non-zero elements, as [rank, count]."""
+    shape = x.shape or (1,)
+    chosen = views.reshape(ew.cast(x, BOOL), [sizes.product(shape)])
+    ones = ew.cast(chosen, INT64)
+    count = size_from(reduce("add", ones, [0]), lower=0)
+    # Chosen elements go to slots 1, 2, ...; slot 0 takes the rest.
+    slots = ew.multiply(scan("add", ones, 0), ones)
+    flat = views.narrow(scatter(ew.full([count + 1], 0, INT64), [slots], iota(chosen.shape)), 0, 1, count)
+    strides = size_tensor([sizes.product(shape[axis + 1 :]) for axis in range(len(shape))])
+    along = ew.floor_divide(flat, views.expand_dims(strides, [1]))
+    return ew.remainder(along, views.expand_dims(size_tensor(shape), [1]))

@@ -1,0 +1,106 @@
+"""Concatenation and padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import Array
+from convflow.ir.graph import TensorType, Value
+from convflow.ir.sizes import Dim, Shape
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.base import Primitive, ints
+from convflow.ops.builder import emit, normalize_axis, refuse, require, same_dtype
+from convflow.ops.indexing import take
+from convflow.ops.sources import iota
+
+Padding = Sequence[tuple[Dim, Dim]]
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+    data_operands = slice(None)
+
+    def infer(self, *inputs: Value) -> TensorType:
+        shape, size = inputs[0].shape, sizes.total(x.shape[self.axis] for x in inputs)
+        return TensorType(inputs[0].dtype, (*shape[: self.axis], size, *shape[self.axis + 1 :]))
+
+    def reference(self, *arrays: Array) -> Array:
+        return np.concatenate(arrays, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Primitive):
+    """Operands: data, and the scalar to fill with. No amount is negative."""
+
+    before: Shape
+    after: Shape
+    data_operands = slice(None)
+
+    def infer(self, *inputs: Value) -> TensorType:
+        return TensorType(
+            inputs[0].dtype, tuple(map(sizes.total, zip(self.before, inputs[0].shape, self.after, strict=True)))
+        )
+
+    def reference(self, *arrays: Array) -> Array:
+        (x, fill), before = arrays, ints(self.before)
+        result = np.empty(tuple(map(sum, zip(before, x.shape, ints(self.after), strict=True))), x.dtype)
+        result[...] = fill
+        result[tuple(slice(start, start + size) for start, size in zip(before, x.shape, strict=True))] = x
+        return result
+
+
+def concat(pieces: Sequence[Value], axis: int) -> Value:
+    same_dtype(*pieces)
+    first = pieces[0]
+    axis = normalize_axis(axis, first.rank)
+    for piece in pieces[1:]:
+        pairs = enumerate(zip(first.shape, piece.shape, strict=False))
+        for fits in (int(piece.rank == first.rank), *(sizes.equal(a, b) for other, (a, b) in pairs if other != axis)):
+            require(fits, "cannot join ", first, " and ", piece, f" along axis {axis}: their other sizes differ")
+    return emit(Concat(axis), *pieces)
+
+
+def pad(x: Value, padding: Padding, mode: str = "constant", fill: ew.Operand = 0) -> Value:
+    """Negative amounts crop. The modes are NumPy's: constant, edge, reflect, symmetric and wrap."""
+    if len(padding) != x.rank:
+        raise refuse(f"{len(padding)} pairs of padding do not fit ", x)
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise refuse(f"unknown padding mode {mode!r}; use constant, edge, reflect, symmetric or wrap")
+    added = []
+    for axis, (before, after) in enumerate(padding):
+        size = x.shape[axis]
+        padded = before + size + after
+        require(
+            sizes.at_least(padded, 0), "the padding ", (before, after), f" crops more than axis {axis} of ", x, " has"
+        )
+        start = sizes.clamp(-before, 0, size)
+        kept = sizes.clamp(size + after, start, size) - start
+        ahead = sizes.clamp(before, 0, padded)
+        x = views.narrow(x, axis, start, kept)
+        added.append((ahead, padded - ahead - kept))
+    if mode == "constant":
+        scalar = views.reshape(ew.as_value(fill, x.dtype), [])
+        same_dtype(x, scalar)
+        return emit(Pad(tuple(pair[0] for pair in added), tuple(pair[1] for pair in added)), x, scalar)
+    for axis, (before, after) in enumerate(added):
+        if (before, after) != (0, 0):
+            x = take(x, _repeated_positions(x, axis, before, after, mode), axis)
+    return x
+
+
+def _repeated_positions(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
+    size = x.shape[axis]
+    has_source = sizes.either(sizes.at_least(size, 1), sizes.equal(before + after, 0))
+    require(has_source, f"cannot {mode}-pad axis {axis} of ", x, ", which is empty")
+    index = ew.subtract(iota([before + size + after]), before)
+    if mode == "edge":
+        return ew.minimum(ew.maximum(index, 0), size - 1)
+    if mode == "wrap":
+        return ew.remainder(index, size)
+    period = 2 * size if mode == "symmetric" else sizes.maximum(2 * size - 2, 1)
+    index = ew.remainder(index, period)
+    return ew.minimum(index, ew.subtract(period - (mode == "symmetric"), index))

@@ -1,0 +1,36 @@
+"""Matrix products."""
+
+from dataclasses import dataclass
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import BOOL, Array, compute_dtype
+from convflow.ir.graph import TensorType, Value
+from convflow.ops import views
+from convflow.ops.base import Primitive
+from convflow.ops.builder import emit, refuse, require, same_dtype
+from convflow.ops.elementwise import cast
+
+
+@dataclass(frozen=True)
+class MatMul(Primitive):
+    """Operands have one rank. The left one has the result's batch axes; the right one's broadcast to them."""
+
+    def infer(self, *inputs: Value) -> TensorType:
+        return TensorType(inputs[0].dtype, (*inputs[0].shape[:-1], inputs[1].shape[-1]))
+
+    def reference(self, *arrays: Array) -> Array:
+        return arrays[0] @ arrays[1]
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """As NumPy's."""
+    dtype = same_dtype(a, b)
+    if 0 in (a.rank, b.rank) or dtype == BOOL:
+        raise refuse("cannot multiply ", a, " by ", b, ": both must be numeric, with at least one axis")
+    left = views.expand_dims(a, [0]) if a.rank == 1 else a
+    right = views.expand_dims(b, [1]) if b.rank == 1 else b
+    require(sizes.equal(left.shape[-1], right.shape[-2]), "cannot multiply ", a, " by ", b, ": the inner sizes differ")
+    batch = views.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left = views.stretch(cast(left, compute_dtype(dtype)), (*batch, *left.shape[-2:]))
+    right = views.expand_dims(cast(right, compute_dtype(dtype)), range(left.rank - right.rank))
+    return views.squeeze(cast(emit(MatMul(), left, right), dtype), [-2] * (a.rank == 1) + [-1] * (b.rank == 1))

@@ -1,0 +1,59 @@
+"""Random numbers as a pure function of (seed, node, loop trips, element), so that no state is kept.
+
+The function is SplitMix64, used in counter mode and written with ordinary elementwise operators.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+
+from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, compute_dtype, is_float
+from convflow.ir.graph import SEED, Value
+from convflow.ir.sizes import Dim, Shape
+from convflow.ops import elementwise as ew
+from convflow.ops.builder import current, refuse
+from convflow.ops.sources import constant, iota, size_tensor
+
+_UINT64: DType = np.dtype(np.uint64)
+
+
+def _draw(key: Value, counter: Value) -> Value:
+    bits = ew.add(key, ew.multiply(ew.add(ew.cast(counter, _UINT64), 1), 0x9E3779B97F4A7C15))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = ew.multiply(ew.bitwise_xor(bits, ew.shift_right(bits, shift)), factor)
+    return ew.bitwise_xor(bits, ew.shift_right(bits, 31))
+
+
+def _key(stream: str, seed: Dim | None) -> Value:
+    key = constant(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"), _UINT64)
+    for counter in (SEED.size if seed is None else seed, *current().trips):
+        key = _draw(key, size_tensor(counter))
+    return key
+
+
+def _fraction(bits: Value, dtype: DType) -> Value:
+    """In [0, 1), from as many top bits as the type has digits."""
+    digits, integer = (53, INT64) if dtype == FLOAT64 else (24, INT32)
+    return ew.multiply(ew.cast(ew.cast(ew.shift_right(bits, 64 - digits), integer), dtype), 2.0**-digits)
+
+
+def _require_float(dtype: DType) -> None:
+    if not is_float(dtype):
+        raise refuse(f"random numbers must be of a float type, not {dtype}")
+
+
+def uniform(shape: Shape, dtype: DType, stream: str, seed: Dim | None = None) -> Value:
+    """`stream` tells apart the nodes that draw; `seed` replaces the run's."""
+    _require_float(dtype)
+    return ew.cast(_fraction(_draw(_key(stream, seed), iota(shape)), compute_dtype(dtype)), dtype)
+
+
+def normal(shape: Shape, dtype: DType, stream: str, seed: Dim | None = None) -> Value:
+    """By the Box-Muller transform."""
+    _require_float(dtype)
+    wide = compute_dtype(dtype)
+    bits = _draw(_key(stream, seed), iota(shape))
+    more_bits = ew.shift_left(bits, 32) if wide == FLOAT32 else _draw(bits, size_tensor(0))
+    radius = ew.sqrt(ew.multiply(ew.log(ew.subtract(1, _fraction(bits, wide))), -2))
+    return ew.cast(ew.multiply(radius, ew.cos(ew.multiply(_fraction(more_bits, wide), 2 * math.pi))), dtype)

@@ -1,0 +1,115 @@
+"""Reductions and scans, and what is made of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import BOOL, Array, DType, compute_dtype, is_float
+from convflow.ir.graph import TensorType, Value
+from convflow.ops import elementwise as ew
+from convflow.ops.base import Primitive
+from convflow.ops.builder import emit, normalize_axes, normalize_axis, refuse, require
+from convflow.ops.sources import positions_along
+from convflow.ops.views import squeeze
+
+
+def identity_of(function: str, dtype: DType) -> Array:
+    if function in ("add", "multiply"):
+        return np.asarray(function == "multiply").astype(dtype)
+    if is_float(dtype) or dtype == BOOL:
+        low, high = (False, True) if dtype == BOOL else (-np.inf, np.inf)
+    else:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.asarray(low if function == "maximum" else high, dtype)
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """By add, multiply, maximum or minimum. The axes stay, with size 1."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Value) -> TensorType:
+        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(inputs[0].shape))
+        return TensorType(inputs[0].dtype, shape)
+
+    def reference(self, *arrays: Array) -> Array:
+        x, ufunc = arrays[0], getattr(np, self.function)
+        wide = x.astype(np.float64) if is_float(x.dtype) else x
+        initial = identity_of(self.function, wide.dtype)[()]
+        return np.asarray(ufunc.reduce(wide, self.axes, keepdims=True, initial=initial)).astype(x.dtype)
+
+    def fold_sizes(self, *inputs: Value) -> Array | None:
+        rule = ew.FUNCTIONS[self.function].on_sizes
+        assert rule is not None and inputs[0].known is not None
+        combine = np.frompyfunc(lambda a, b: None if a is None else rule(a, b), 2, 1)
+        result = inputs[0].known
+        for axis in self.axes:
+            result = combine.reduce(result, axis, keepdims=True)
+        return None if None in result.ravel().tolist() else result
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """Running sums or products, each including its own element."""
+
+    function: str
+    axis: int
+
+    def infer(self, *inputs: Value) -> TensorType:
+        return inputs[0].type
+
+    def reference(self, *arrays: Array) -> Array:
+        x, ufunc = arrays[0], getattr(np, self.function)
+        return np.asarray(ufunc.accumulate(x.astype(compute_dtype(x.dtype)), self.axis)).astype(x.dtype)
+
+
+def _drop(x: Value, axes: Sequence[int], keep: bool) -> Value:
+    return x if keep else squeeze(x, axes)
+
+
+def _widened(x: Value) -> Value:
+    return ew.cast(x, compute_dtype(x.dtype))
+
+
+def reduce(function: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    if x.dtype == BOOL and function in ("add", "multiply"):
+        raise refuse("cannot add or multiply ", x, "; cast it to a number first")
+    axes = tuple(sorted(normalize_axes(axes, x.rank)))
+    return _drop(ew.cast(emit(Reduce(function, axes), _widened(x)), x.dtype), axes, keep)
+
+
+def scan(function: str, x: Value, axis: int) -> Value:
+    return ew.cast(emit(Scan(function, normalize_axis(axis, x.rank)), _widened(x)), x.dtype)
+
+
+def mean(x: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    count = sizes.product(x.shape[axis] for axis in normalize_axes(axes, x.rank))
+    return _drop(ew.cast(ew.divide(reduce("add", _widened(x), axes), count), x.dtype), axes, keep)
+
+
+def arg_extreme(function: str, x: Value, axis: int, keep: bool = True, last: bool = False) -> Value:
+    """Where the maximum or minimum is; a NaN counts as one."""
+    axis = normalize_axis(axis, x.rank)
+    size = x.shape[axis]
+    require(sizes.at_least(size, 1), f"axis {axis} of ", x, f" is empty, so it has no {function}")
+    found = ew.bitwise_or(ew.equal(x, reduce(function, x, [axis])), ew.not_equal(x, x))
+    candidates = ew.where(found, positions_along(axis, size, x.rank), -1 if last else size)
+    return reduce("maximum" if last else "minimum", candidates, [axis], keep)
+
+
+def _below_maximum(x: Value, axes: Sequence[int]) -> Value:
+    return ew.subtract(_widened(x), reduce("maximum", _widened(x), axes))
+
+
+def softmax(x: Value, axes: Sequence[int]) -> Value:
+    powers = ew.exp(_below_maximum(x, axes))
+    return ew.cast(ew.multiply(powers, ew.divide(1, reduce("add", powers, axes))), x.dtype)
+
+
+def log_softmax(x: Value, axes: Sequence[int]) -> Value:
+    shifted = _below_maximum(x, axes)
+    return ew.cast(ew.subtract(shifted, ew.log(reduce("add", ew.exp(shifted), axes))), x.dtype)

@@ -1,0 +1,1 @@
+"""Running finished programs: memory, threads and the cache. Internal."""

@@ -1,0 +1,71 @@
+"""The memory of one run: its registers, and a block for each slot. It is kept for the next run."""
+
+import ctypes
+import os
+from functools import cache
+
+import numpy as np
+
+from convflow.errors import LimitError
+from convflow.ir.dtypes import Array, DType
+from convflow.ir.executable import ALIGNMENT
+
+_HANDOVER_BYTES = 1 << 16
+
+
+@cache
+def _physical_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def allocate(size: int) -> Array:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+
+class Arena:
+    def __init__(self, registers: Array, argument_words: int, output_slots: frozenset[int], limit: int | None) -> None:
+        self.registers = (ctypes.c_int64 * len(registers)).from_buffer_copy(registers.data)
+        self.arguments = (ctypes.c_int64 * argument_words)()
+        self._output_slots, self._limit = output_slots, limit
+        self._blocks: dict[int, Array] = {}  # by address, since the walker swaps blocks between slots
+
+    def _release(self, slot: int) -> Array | None:
+        address, self.registers[slot], self.registers[slot + 1] = self.registers[slot], 0, 0
+        return self._blocks.pop(address, None)
+
+    def grow(self, slot: int, size: int, purpose: str) -> None:
+        """The slot's contents are dead, so nothing is copied."""
+        old_size = self.registers[slot + 1]
+        self._release(slot)
+        held = sum(map(len, self._blocks.values()))
+        if held + size > _physical_bytes():
+            raise LimitError(
+                f"{purpose} needs {size:,} bytes, which is more than this machine has; use a smaller input"
+            )
+        if slot not in self._output_slots:
+            if self._limit is None:
+                size = max(size, old_size + old_size // 4)  # so that a value growing in a loop rarely comes back here
+            elif (needed := held + size - sum(self.registers[out + 1] for out in self._output_slots)) > self._limit:
+                raise LimitError(
+                    f"{purpose} brings the intermediates to {needed:,} bytes; raise memory_limit from {self._limit:,}"
+                )
+        try:
+            block = allocate(size)
+        except MemoryError:
+            raise LimitError(
+                f"{purpose} needs {size:,} bytes, which could not be allocated; use a smaller input"
+            ) from None
+        self._blocks[block.ctypes.data] = block
+        self.registers[slot], self.registers[slot + 1] = block.ctypes.data, size
+
+    def take(self, slot: int, dtype: DType, shape: list[int]) -> Array:
+        """A result that the caller owns: the block itself if it is large and a good fit, else a copy."""
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        block = self._blocks[self.registers[slot]]
+        result: Array = np.ndarray(shape, dtype, block)
+        if result.nbytes < max(_HANDOVER_BYTES, len(block) // 2):
+            return result.copy()
+        self._release(slot)
+        return result

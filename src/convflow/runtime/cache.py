@@ -1,0 +1,119 @@
+"""The on-disk cache. It is disposable: whatever goes wrong with it costs only a recompile.
+
+An entry is one file: a checksum, the length of a JSON header, the header, and aligned blobs, which are mapped.
+"""
+
+import contextlib
+import hashlib
+import json
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numpy as np
+import platformdirs
+
+from convflow.files import atomic_write
+from convflow.ir.dtypes import Array
+from convflow.ir.executable import ALIGNMENT, Executable, InputPort, LaunchInfo, Message, OutputPort
+
+MAX_BYTES = 4 << 30
+_PREFIX = struct.Struct("<IQ")
+_SUFFIX = ".entry"
+
+
+def directory() -> Path:
+    return Path(os.environ.get("CONVFLOW_CACHE_DIR") or platformdirs.user_cache_dir("convflow")).expanduser()
+
+
+@cache
+def _version() -> str:
+    """Of the code itself, so that two checkouts with one version number never share programs."""
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def key_of(*parts: object) -> str:
+    """The parts must have a `repr` that shows their content."""
+    return hashlib.sha256(repr((_version(), parts)).encode()).hexdigest()
+
+
+def read(key: str) -> tuple[Any, list[Array]] | None:
+    path = directory() / f"{key}{_SUFFIX}"
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                return None  # it holds machine code, so trust only what nobody else could have written
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        checksum, length = _PREFIX.unpack_from(data.data)
+        if zlib.crc32(data[4:].data, zlib.crc32(key.encode())) != checksum:
+            return None
+        offset = _PREFIX.size + length
+        header, lengths = json.loads(data[_PREFIX.size : offset].tobytes())
+    except (OSError, ValueError, struct.error):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()
+    blobs = []
+    for length in lengths:
+        offset += -offset % ALIGNMENT
+        blobs.append(data[offset : offset + length])
+        offset += length
+    return header, blobs
+
+
+def write(key: str, header: Any, blobs: Sequence[Array] = ()) -> None:
+    text = json.dumps([header, [blob.nbytes for blob in blobs]]).encode()
+    pieces: list[bytes | memoryview] = [_PREFIX.pack(0, len(text))[4:], text]
+    offset = _PREFIX.size + len(text)
+    for blob in blobs:
+        pieces += [bytes(-offset % ALIGNMENT), blob.data]
+        offset += -offset % ALIGNMENT + blob.nbytes
+    checksum = zlib.crc32(key.encode())
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    with contextlib.suppress(OSError):
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with atomic_write(directory() / f"{key}{_SUFFIX}", mode=0o600) as file:
+            file.writelines([struct.pack("<I", checksum), *pieces])
+        if offset > 1 << 20 or key.startswith("00"):  # listing the folder would outweigh writing a small entry
+            _trim()
+
+
+def _trim() -> None:
+    """Remove the entries that were used longest ago."""
+    entries = sorted(((path.stat(), path) for path in directory().glob(f"*{_SUFFIX}")), key=lambda e: -e[0].st_mtime)
+    total = 0
+    for status, path in entries:
+        total += status.st_size
+        if total > MAX_BYTES:
+            path.unlink(missing_ok=True)
+
+
+def pack(executable: Executable) -> tuple[dict[str, Any], list[Array]]:
+    header = dict(vars(executable))
+    blobs = [header.pop(name) for name in ("table", "registers", "constants")]
+    blobs += [np.frombuffer(code, np.uint8) for code in executable.objects.values()]
+    header["objects"] = list(executable.objects)
+    for name in _RECORDS:
+        header[name] = [vars(record) for record in header[name]]
+    return header, blobs
+
+
+def unpack(header: dict[str, Any], blobs: list[Array]) -> Executable:
+    table, registers, constants, *objects = blobs
+    fields = header | {name: [kind(**record) for record in header[name]] for name, kind in _RECORDS.items()}
+    fields["objects"] = {name: code.tobytes() for name, code in zip(header["objects"], objects, strict=True)}
+    return Executable(table.view(np.int64), registers.view(np.int64), constants, **fields)
+
+
+_RECORDS: dict[str, type] = {"inputs": InputPort, "outputs": OutputPort, "messages": Message, "launches": LaunchInfo}

@@ -1,0 +1,84 @@
+"""Runs a finished program, and serves the walker whenever it comes back."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+
+from convflow import errors
+from convflow.errors import Error, LimitError
+from convflow.ir.dtypes import Array, dtype_named
+from convflow.ir.executable import INSTRUCTION_WORDS, Argument, Executable, Register, Status
+from convflow.runtime.arena import Arena
+from convflow.runtime.loader import NativeCode
+from convflow.runtime.threads import pool_address
+
+_Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+# Looking up a member of an enumeration is slow enough to show in the shortest runs.
+_COUNTER, _POOL, _SEED, _TIMINGS = map(int, (Register.COUNTER, Register.POOL, Register.SEED, Register.TIMINGS))
+
+
+class Runner:
+    """Any number of threads may call `run` at once; each gets an arena of its own."""
+
+    def __init__(self, executable: Executable, threads: int, memory_limit: int | None = None) -> None:
+        self.executable, self._threads, self._memory_limit = executable, threads, memory_limit
+        self._code = NativeCode(code for name, code in executable.objects.items() if name != executable.worker)
+        self._walk = _Walk(self._code.address(executable.walker))
+        self._worker = executable.worker, executable.objects[executable.worker]
+        self._table = executable.table.ctypes.data
+        self._registers = executable.registers.copy()
+        self._registers[[Register.THREADS, Register.CONSTANTS]] = threads, executable.constants.ctypes.data
+        for register, name in executable.addresses:
+            self._registers[register] = self._code.address(name)
+        self._outputs = [(port.slot, dtype_named(port.dtype), port.sizes) for port in executable.outputs]
+        self._idle: list[Arena] = []
+
+    def run(
+        self, inputs: Sequence[Array], seed: int, timeout: float | None = None, timings: Array | None = None
+    ) -> list[Array]:
+        """The inputs must be dense and aligned, and of the types and fixed sizes that were compiled for."""
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            output_slots = frozenset(port.slot for port in self.executable.outputs)
+            arena = Arena(self._registers, self.executable.argument_words, output_slots, self._memory_limit)
+        registers = arena.registers
+        for port, array in zip(self.executable.inputs, inputs, strict=True):
+            registers[port.address] = array.ctypes.data
+            for axis, register in port.sizes:
+                registers[register] = array.shape[axis]
+        registers[_COUNTER], registers[_SEED] = 0, seed
+        registers[_POOL] = pool_address(self._threads, *self._worker)
+        registers[_TIMINGS] = 0 if timings is None else timings.ctypes.data
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while status := self._walk(self._table, registers, arena.arguments):
+            self._serve(Status(status), arena)
+            if deadline is not None and time.monotonic() > deadline:
+                raise LimitError(f"the run took longer than its timeout of {timeout} seconds")
+        results = [arena.take(slot, dtype, [registers[size] for size in sizes]) for slot, dtype, sizes in self._outputs]
+        # An arena that an error left half way is dropped.
+        self._idle.append(arena)
+        return results
+
+    def _serve(self, status: Status, arena: Arena) -> None:
+        registers, executable = arena.registers, self.executable
+        _, a, b, c = executable.table[registers[_COUNTER] :][:INSTRUCTION_WORDS].tolist()
+        if status is Status.NEEDS_MEMORY:
+            arena.grow(
+                a, registers[b], f"node {executable.launches[c].name!r}" if c < len(executable.launches) else "a result"
+            )
+            registers[_COUNTER] += INSTRUCTION_WORDS
+        elif status is Status.FAILED:
+            raise self._error(a, arena)
+        elif status is Status.FAULTED:
+            number, index, size = arena.arguments[: Argument.FIRST]
+            raise self._error(number & 0xFFFFFFFF, arena, f": index {index} is out of range for an axis of size {size}")
+        elif status is Status.OVERFLOWED:
+            raise LimitError("a size does not fit in 64 bits; check the inputs that give shapes, counts or padding")
+
+    def _error(self, number: int, arena: Arena, more: str = "") -> Error:
+        message = self.executable.messages[number]
+        kind: type[Error] = getattr(errors, message.error)
+        return kind(
+            "".join(part if isinstance(part, str) else str(arena.registers[part]) for part in message.parts) + more
+        )

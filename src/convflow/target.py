@@ -1,0 +1,73 @@
+"""Descriptions of the machines that kernels are generated for."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from convflow.errors import InputError
+
+_AVX2 = ("avx", "avx2", "fma", "bmi", "bmi2", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+INSTRUCTION_SETS = ("generic", "avx2", "avx512")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+
+def current_target() -> Target:
+    """The best instruction set that this CPU has and `CONVFLOW_CPU` allows."""
+    cap = os.environ.get("CONVFLOW_CPU", "").strip().lower() or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise InputError(f"CONVFLOW_CPU is {cap!r}; set it to one of {', '.join(INSTRUCTION_SETS)}, or unset it")
+    allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(cap) + 1]
+    return describe([name for name in available_sets() if name in allowed][-1])
+
+
+@cache
+def available_sets() -> tuple[str, ...]:
+    from llvmlite import binding
+
+    try:
+        features = binding.get_host_cpu_features()
+    except RuntimeError:
+        return ("generic",)
+    needs = {"generic": (), "avx2": _AVX2, "avx512": _AVX512}
+    return tuple(name for name in INSTRUCTION_SETS if all(features.get(flag) for flag in needs[name]))
+
+
+@cache
+def describe(name: str) -> Target:
+    """An instruction set with this machine's caches."""
+    from llvmlite import binding
+
+    triple = binding.get_process_triple()
+    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
+    if name == "generic":
+        return Target(name, triple, "generic", "", 16, 32 if triple.startswith(("aarch64", "arm64")) else 16, *caches)
+    # A named CPU would bring features that a cap or a hypervisor has switched off.
+    flags, vector_bytes, registers = (_AVX512, 64, 32) if name == "avx512" else (_AVX2, 32, 16)
+    return Target(name, triple, "x86-64-v3", ",".join(f"+{flag}" for flag in flags), vector_bytes, registers, *caches)
+
+
+def _cache_bytes(level: int, default: int) -> int:
+    for index in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            if int((index / "level").read_text()) == level and (index / "type").read_text().strip() != "Instruction":
+                size = (index / "size").read_text().strip()
+                return max(int(size[:-1]) << {"K": 10, "M": 20}[size[-1]], default // 2)
+        except (OSError, ValueError, KeyError):
+            break
+    return default

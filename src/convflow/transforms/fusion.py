@@ -1,0 +1,130 @@
+"""Places stores in kernels.
+
+A store joins the kernel that makes the last of its inputs, if it reads that kernel's results element for element.
+It then uses their expressions in place of loading them, and stores that nothing reads any more are removed.
+This one rule gives convolutions their epilogues, and makes softmax and the normalisations single kernels.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from convflow.ir import sizes
+from convflow.ir.expressions import Affine, Buffer, Expr, Load, Reduction, loads, parts, restride, sizes_in, transform
+from convflow.ir.graph import Origin
+from convflow.ir.plan import Kernel, Loops, Move, Repeat, Step, Store, WriteSizes
+from convflow.ir.sizes import Shape, Symbol
+
+_MAX_PARTS = 160
+_MAX_STORES = 96
+
+
+class Timeline:
+    """The steps so far, and which of them provides each buffer and symbol."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self._block = steps
+        self._time: dict[Step, int] = {}
+        self._provider: dict[Buffer | Symbol, Step] = {}
+        self._open: set[Step] = set()
+
+    @contextmanager
+    def block(self) -> Iterator[list[Step]]:
+        """Steps go into a nested block, and none of them joins a kernel outside it."""
+        outer, self._block, self._open = (self._block, self._open), [], set()
+        try:
+            yield self._block
+        finally:
+            self._block, self._open = outer
+
+    def append(self, step: Step, provides: Iterable[Buffer | Symbol] = (), joinable: bool = False) -> None:
+        self._block.append(step)
+        self._time[step] = len(self._time)
+        self._provider.update(dict.fromkeys((*step.writes(), *provides), step))
+        if joinable:
+            self._open.add(step)
+
+    def latest(self, items: Iterable[Buffer | Symbol]) -> Step | None:
+        steps = (self._provider[item] for item in items if item in self._provider)
+        return max(steps, key=self._time.__getitem__, default=None)
+
+    def host_for(self, value: Expr) -> Kernel | None:
+        host = self.latest(load.buffer for load in loads(value))
+        return host if isinstance(host, Kernel) and host in self._open else None
+
+    def store(self, shape: Shape, store: Store, origins: Sequence[Origin], reduced: tuple[int, ...] = ()) -> None:
+        if not self.join(shape, store, origins, reduced):
+            # A reduction to one value runs on one thread, and would hold up whatever joined it.
+            kept = [size for axis, size in enumerate(shape) if axis not in reduced]
+            joinable = not reduced or sizes.product(kept) != 1 or sizes.nominal(sizes.product(shape)) <= 1 << 16
+            self.append(Loops(shape, [store], list(origins), reduced), joinable=joinable)
+
+    def join(self, shape: Shape, store: Store, origins: Sequence[Origin], reduced: tuple[int, ...] = ()) -> bool:
+        host = self.host_for(store.value)
+        if host is None or len(host.stores) >= _MAX_STORES:
+            return False
+        if self._later_than(host, sizes.symbols_of(sizes_in(store.place, store.value))):
+            return False
+        aligned = _aligned(host, shape, store, reduced)
+        if aligned is None:
+            return False
+        results: dict[Expr, Expr] = {made.place: made.value for made in host.stores}
+        written = set(host.writes())
+        if any(load.buffer in written and load not in results for load in loads(aligned.value)):
+            return False
+        (value,) = transform([aligned.value], lambda part: results.get(part, part))
+        if len(parts(value)) > _MAX_PARTS:
+            return False
+        host.stores.append(Store(aligned.place, value, aligned.per_row))
+        host.origins += [origin for origin in origins if origin not in host.origins]
+        if not self._later_than(host, [store.place.buffer]):
+            self._provider[store.place.buffer] = host
+        return True
+
+    def _later_than(self, step: Step, items: Iterable[Buffer | Symbol]) -> bool:
+        latest = self.latest(items)
+        return latest is not None and self._time[latest] > self._time[step]
+
+
+def _aligned(host: Kernel, shape: Shape, store: Store, reduced: tuple[int, ...]) -> Store | None:
+    """The store, restated over the host's axes."""
+    host_reduced = host.reduced if isinstance(host, Loops) else ()
+    if reduced:
+        return store if (shape, reduced) == (host.shape, host_reduced) else None
+    made_by_buffer = {made.place.buffer: made for made in host.stores}
+    shared = [(load, made_by_buffer[load.buffer]) for load in loads(store.value) if load.buffer in made_by_buffer]
+    load, made = min(shared, key=lambda pair: pair[1].per_row)
+    if shape == host.shape and load is made.place:
+        return store
+    space = tuple(1 if made.per_row and axis in host_reduced else size for axis, size in enumerate(host.shape))
+    if sizes.product(shape) != sizes.product(space):
+        return None
+    # Both sides walk one buffer, so in memory order their axes differ by no more than a reshape.
+    ours, theirs = load.affine.memory_order(), made.place.affine.memory_order()
+
+    def restate(affine: Affine) -> Affine | None:
+        walked = affine.transposed(ours).reshaped(tuple(shape[a] for a in ours), tuple(space[a] for a in theirs))
+        return walked and walked.transposed([theirs.index(axis) for axis in range(len(theirs))])
+
+    match restride([store.place, store.value], restate):
+        case [Load() as place, value]:
+            return Store(place, value, made.per_row)
+    return None
+
+
+def remove_dead_stores(steps: list[Step], live: set[Buffer]) -> None:
+    """Works backwards; `live` grows by all that the remaining steps read."""
+    kept = []
+    for step in reversed(steps):
+        if isinstance(step, Kernel):
+            step.stores = [store for store in step.stores if store.place.buffer in live]
+        if isinstance(step, Kernel | Move | WriteSizes) and live.isdisjoint(step.writes()):
+            continue
+        if isinstance(step, Loops) and not any(isinstance(part, Reduction) for part in parts(*step.inputs())):
+            step.reduced = step.reduced if any(store.per_row for store in step.stores) else ()
+        if isinstance(step, Repeat):
+            live.update(inner.target for inner in step.body if isinstance(inner, Move))
+        for block in step.blocks():
+            remove_dead_stores(block, live)
+        live.update(step.reads())
+        kept.append(step)
+    steps[:] = kept[::-1]

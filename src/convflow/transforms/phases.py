@@ -1,0 +1,87 @@
+"""A transposed convolution as plain ones.
+
+Output `q * stride + r` of the uncropped result gets only the taps with `j * dilation % stride == r`. So each
+phase `r` is a plain convolution over `q`, and phases that read the same inputs are its further output channels.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from convflow.ir import sizes
+from convflow.ir.graph import Value
+from convflow.ir.sizes import Dim
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.base import ints
+from convflow.ops.builder import emit
+from convflow.ops.convolution import Conv, Window
+from convflow.ops.indexing import take
+from convflow.ops.joining import Concat
+from convflow.ops.sources import constant
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """Neighbouring phases with one window; `taps` has a row for each. No window means that no tap lands here."""
+
+    taps: list[list[int]]
+    window: Window | None
+
+
+def _steps(window: Window) -> Dim:
+    return sizes.ceil_divide(window.before % window.stride + window.size, window.stride)
+
+
+def _phases(window: Window) -> list[_Phases]:
+    taps: list[list[int]] = [[] for _ in range(window.stride)]
+    for tap in reversed(range(window.taps)):
+        taps[tap * window.dilation % window.stride].append(tap)
+    dilation = window.dilation // math.gcd(window.dilation, window.stride)
+
+    def plain(row: list[int]) -> Window | None:
+        if not row:
+            return None
+        before = row[0] * window.dilation // window.stride - window.before // window.stride
+        return Window(len(row), 1, dilation, before, _steps(window))
+
+    return [_Phases(list(rows), shared) for shared, rows in itertools.groupby(taps, plain)]
+
+
+def split_into_phases(op: Conv, x: Value, w: Value) -> Value | None:
+    if not op.transposed:
+        return None
+    rank, batch, groups = len(op.windows), x.shape[0], op.groups
+    channels, outputs, *taps = ints(w.shape)
+    w = emit(views.Reshape((groups, channels // groups, outputs, *taps)), w)
+    steps = [_steps(window) for window in op.windows]
+
+    def convolve(chosen: list[_Phases]) -> Value:
+        """[batch, step, phase, step, phase, ..., groups, outputs]"""
+        counts = [len(phases.taps) for phases in chosen]
+        windows = tuple(phases.window for phases in chosen if phases.window is not None)
+        if len(windows) < rank:
+            return ew.full([batch, *itertools.chain(*zip(steps, counts, strict=True)), groups, outputs], 0, x.dtype)
+        picked = w
+        for axis, phases in enumerate(chosen):
+            picked = take(picked, constant(np.array(phases.taps)), 3 + 2 * axis)
+        picked = views.transpose(picked, [0, *range(3, picked.rank, 2), 2, 1, *range(4, picked.rank, 2)])
+        picked = emit(views.Reshape((groups * math.prod(counts) * outputs, *picked.shape[-rank - 1 :])), picked)
+        result = emit(
+            views.Reshape((batch, groups, *counts, outputs, *steps)), emit(Conv(windows, groups, False), x, picked)
+        )
+        pairs = ((rank + 3 + axis, 2 + axis) for axis in range(rank))
+        return views.transpose(result, [0, *itertools.chain(*pairs), 1, rank + 2])
+
+    def join(chosen: list[_Phases]) -> Value:
+        if len(chosen) == rank:
+            return convolve(chosen)
+        return emit(Concat(2 + 2 * len(chosen)), *(join([*chosen, more]) for more in _phases(op.windows[len(chosen)])))
+
+    lengths = [count * window.stride for count, window in zip(steps, op.windows, strict=True)]
+    result = emit(views.Reshape((batch, *lengths, groups * outputs)), join([]))
+    for axis, window in enumerate(op.windows, 1):
+        result = views.narrow(result, axis, window.before % window.stride, window.size)
+    return views.move_axis(result, -1, 1)

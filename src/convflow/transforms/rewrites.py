@@ -1,0 +1,118 @@
+"""Simplifications that hold on every target. Each is tried as its operator is built."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from convflow.ir.dtypes import compact, is_float
+from convflow.ir.graph import Op, Value
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.builder import Rule, emit
+from convflow.ops.convolution import Conv
+from convflow.ops.elementwise import Elementwise
+from convflow.ops.joining import Concat, Pad
+from convflow.ops.reductions import Reduce, identity_of
+from convflow.ops.sources import constant
+from convflow.ops.views import Broadcast, Reshape, Slice, Transpose, View
+
+RULES: dict[type[Op], list[Rule]] = {}
+
+
+def rewrite(*op_types: type[Op]) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for op_type in op_types:
+            RULES.setdefault(op_type, []).append(rule)
+        return rule
+
+    return register
+
+
+def uniform_value(value: Value) -> float | None:
+    """The one number that fills a tensor, if that is known."""
+    while isinstance(value.op, View):
+        value = value.operands[0]
+    distinct = None if value.constant is None else compact(value.constant)
+    return None if distinct is None or distinct.size != 1 else distinct.item()
+
+
+@rewrite(Reshape, Broadcast)
+def merge_shape_changes(op: Reshape | Broadcast, x: Value) -> Value | None:
+    """Only the last of two reshapes, or of two broadcasts, matters."""
+    if x.shape == op.shape:
+        return x
+    return emit(op, x.operands[0]) if type(x.op) is type(op) else None
+
+
+@rewrite(Transpose)
+def merge_transposes(op: Transpose, x: Value) -> Value | None:
+    if op.order == tuple(range(x.rank)):
+        return x
+    if isinstance(x.op, Transpose):
+        return views.transpose(x.operands[0], [x.op.order[axis] for axis in op.order])
+    return None
+
+
+@rewrite(Slice)
+def drop_whole_slice(op: Slice, x: Value) -> Value | None:
+    whole = op.shape == x.shape and all(step == 1 or size == 1 for step, size in zip(op.steps, op.shape, strict=True))
+    return x if whole else None
+
+
+@rewrite(Concat)
+def drop_empty_pieces(op: Concat, *pieces: Value) -> Value | None:
+    kept = [piece for piece in pieces if piece.shape[op.axis] != 0] or [pieces[0]]
+    if len(kept) == 1:
+        return kept[0]
+    return emit(op, *kept) if len(kept) < len(pieces) else None
+
+
+@rewrite(Pad)
+def drop_empty_padding(op: Pad, x: Value, fill: Value) -> Value | None:
+    return x if all(amount == 0 for amount in (*op.before, *op.after)) else None
+
+
+@rewrite(Reduce)
+def drop_trivial_axes(op: Reduce, x: Value) -> Value | None:
+    if any(x.shape[axis] == 0 for axis in op.axes):
+        return ew.full(op.infer(x).shape, constant(identity_of(op.function, x.dtype)), x.dtype)
+    axes = tuple(axis for axis in op.axes if x.shape[axis] != 1)
+    if not axes:
+        return x
+    return emit(replace(op, axes=axes), x) if axes != op.axes else None
+
+
+@rewrite(Elementwise)
+def drop_neutral_operand(op: Elementwise, *operands: Value) -> Value | None:
+    neutral = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "floor_divide": 1, "power": 1}.get(op.function)
+    if neutral is None:
+        return None
+    if uniform_value(operands[1]) == neutral:
+        return operands[0]
+    return operands[1] if op.function in ("add", "multiply") and uniform_value(operands[0]) == neutral else None
+
+
+@rewrite(Elementwise)
+def expand_small_power(op: Elementwise, *operands: Value) -> Value | None:
+    if op.function != "power":
+        return None
+    x, exponent = operands[0], uniform_value(operands[1])
+    if exponent in (2, 3, 4):
+        square = ew.multiply(x, x)
+        return square if exponent == 2 else ew.multiply(square, x if exponent == 3 else square)
+    if is_float(x.dtype) and exponent in (0.5, -0.5, -1):
+        root = x if exponent == -1 else ew.sqrt(x)
+        return root if exponent == 0.5 else ew.divide(1, root)
+    return None
+
+
+@rewrite(Conv)
+def absorb_zero_padding(op: Conv, x: Value, w: Value) -> Value | None:
+    """A convolution reads zeros outside its input anyway."""
+    pad = x.op
+    if op.transposed or not isinstance(pad, Pad) or uniform_value(x.operands[1]) != 0:
+        return None
+    if any(amount != 0 for amount in (*pad.before[:2], *pad.after[:2])):
+        return None
+    pairs = zip(op.windows, pad.before[2:], strict=True)
+    windows = tuple(replace(window, before=window.before + more) for window, more in pairs)
+    return emit(replace(op, windows=windows), x.operands[0], w)

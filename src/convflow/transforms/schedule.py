@@ -1,0 +1,364 @@
+"""From a lowered graph to a plan: which tensors are stored, in which layout, and by which kernel.
+
+Views and elementwise nodes stay lazy, as expressions, until something needs them in memory.
+"""
+
+from collections import ChainMap, Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import INT64, Array, compact
+from convflow.ir.expressions import (
+    Affine,
+    Apply,
+    Buffer,
+    Expr,
+    Literal,
+    Load,
+    Reduction,
+    load,
+    loads,
+    parts,
+    position,
+    restride,
+)
+from convflow.ir.graph import SEED, Check, Node, Origin, Region, Value
+from convflow.ir.plan import (
+    Assign,
+    BindSizes,
+    Branch,
+    Contract,
+    Loops,
+    Move,
+    Plan,
+    Repeat,
+    Step,
+    Store,
+    Verify,
+    WriteSizes,
+)
+from convflow.ir.sizes import Dim, Shape, Symbol
+from convflow.ops.contraction import Contraction
+from convflow.ops.control import If, While
+from convflow.ops.elementwise import Elementwise
+from convflow.ops.facts import ReadSizes
+from convflow.ops.indexing import Gather, Indexing, Scatter
+from convflow.ops.joining import Concat, Pad
+from convflow.ops.reductions import Reduce, Scan, identity_of
+from convflow.ops.sources import Iota
+from convflow.ops.views import Broadcast, View
+from convflow.transforms.fusion import Timeline, remove_dead_stores
+from convflow.transforms.lazy import Lazy, fresh_place
+
+_CHEAP = 6  # instructions that are better done twice than stored and loaded
+_MAX_LAZY_PARTS = 64
+
+
+def schedule(region: Region) -> Plan:
+    plan = Plan()
+    scheduler = _Scheduler(plan.steps)
+    for value in region.inputs:
+        place = scheduler.declare(value)
+        symbols = tuple(map(sizes.as_symbol, value.unresolved_shape))
+        plan.inputs.append((place.buffer, symbols))
+        scheduler.bound.update(symbol for symbol in symbols if symbol)
+    scheduler.run(region)
+    for value in region.outputs:
+        scheduler.origin = value.producer.origin if value.producer else Origin(value.name, "copy")
+        plan.outputs.append((scheduler.copy(value).buffer, value.shape))
+    remove_dead_stores(plan.steps, {buffer for buffer, _ in plan.outputs})
+    return plan
+
+
+def _literal(array: Array) -> Literal:
+    return Literal(array.dtype, (), array.tobytes())
+
+
+class _Scheduler:
+    def __init__(self, steps: list[Step]) -> None:
+        self.timeline = Timeline(steps)
+        self.origin = Origin("", "")
+        self.bound: set[Symbol] = {SEED}
+        self.values: ChainMap[Value, Lazy] = ChainMap()
+        self.shared: set[Buffer] = set()
+        self.declared: dict[Value, Buffer] = {}
+        self.constants: dict[Value, Buffer] = {}
+
+    def run(self, region: Region) -> None:
+        uses = Counter([*(value for node in region.nodes for value in set(node.reads())), *region.outputs])
+        waiting = self.verify(region.checks)
+        for node in region.nodes:
+            self.origin = node.origin
+            result = self.lower(node)
+            if result is not None:
+                self.values[node.outputs[0]] = result
+            for value in node.outputs:
+                if uses[value] > 1:
+                    self.share(value)
+            if node.op.binds:
+                self.bound.update(node.op.binds)
+                waiting = self.verify(waiting)
+        assert not waiting
+
+    def verify(self, checks: list[Check]) -> list[Check]:
+        """Run the checks whose symbols are bound, and return the rest."""
+        for check in checks:
+            if check.symbols <= self.bound:
+                message = (
+                    p if isinstance(p, str) or sizes.symbols_of([p]) <= self.bound else "?" for p in check.message
+                )
+                self.timeline.append(Verify(replace(check, message=tuple(message))))
+        return [check for check in checks if not check.symbols <= self.bound]
+
+    def lower(self, node: Node) -> Lazy | None:
+        op, inputs = node.op, node.inputs
+        match op:
+            case View():
+                return self.view(op, inputs[0])
+            case Elementwise():
+                return self.elementwise(op, inputs)
+            case Iota():
+                return Lazy(op.shape, position(Affine.dense(op.shape)))
+            case Reduce() | Scan():
+                return self.reduce(op, inputs[0])
+            case Gather():
+                element = self.indexed(op, self.stored(inputs[0]), inputs[0].shape, inputs[1:])
+                return Lazy(inputs[1].shape, element, self.origins(inputs[1:]))
+            case Scatter():
+                return self.scatter(op, *inputs)
+            case Concat():
+                return self.concat(op, inputs)
+            case Pad():
+                return self.pad(op, *inputs)
+            case Contraction():
+                return self.contract(op, *inputs)
+            case ReadSizes():
+                self.timeline.append(BindSizes(self.dense(inputs[0]).buffer, op.symbols), op.symbols)
+            case If():
+                self.branch(op, node.outputs)
+            case While():
+                self.loop(op, inputs, node.outputs)
+            case _:
+                raise AssertionError(f"{op} was not lowered")
+        return None
+
+    # Where values live
+
+    def lazy(self, value: Value) -> Lazy:
+        if value not in self.values:
+            self.values[value] = Lazy(value.shape, self.known(value))
+        return self.values[value]
+
+    def known(self, value: Value) -> Expr:
+        assert value.known is not None
+        if value.constant is not None:
+            distinct = compact(value.constant)
+            place = fresh_place(value.dtype, distinct.shape)
+            if distinct.size == 1:
+                return _literal(distinct)
+            return load(self.constants.setdefault(value, replace(place.buffer, data=distinct)), place.affine)
+        items = tuple(map(sizes.resolve, value.known.flat))
+        expr: Expr = position(Affine(items[0], (0,) * value.rank))
+        if len(set(items)) > 1:
+            expr = fresh_place(INT64, value.shape)
+            self.timeline.append(WriteSizes(expr.buffer, items))
+        return expr if value.dtype == INT64 else Apply(value.dtype, (expr,), "cast")
+
+    def declare(self, value: Value) -> Load:
+        """Give a dense buffer to a value that is provided from elsewhere."""
+        place = fresh_place(value.dtype, value.shape)
+        self.values[value], self.declared[value] = Lazy(value.shape, place), place.buffer
+        return place
+
+    def origins(self, values: Sequence[Value]) -> tuple[Origin, ...]:
+        return tuple(dict.fromkeys([*(origin for value in values for origin in self.lazy(value).origins), self.origin]))
+
+    def place_for(self, lazy: Lazy, shape: Shape | None = None) -> Load:
+        host = self.timeline.host_for(lazy.expr)
+        written = set(host.writes() if host else ())
+        leading = next((load.buffer for load in lazy.full_loads() if load.buffer in written), None)
+        return fresh_place(lazy.expr.dtype, lazy.shape if shape is None else shape, lazy.preferred_order(leading))
+
+    def write(self, lazy: Lazy, place: Load) -> Load:
+        self.timeline.store(lazy.shape, Store(place, lazy.expr), lazy.origins or [self.origin])
+        return place
+
+    def store(self, value: Value, order: list[int] | None = None) -> Load:
+        lazy = self.lazy(value)
+        place = self.write(lazy, self.place_for(lazy) if order is None else fresh_place(value.dtype, lazy.shape, order))
+        self.values[value] = Lazy(lazy.shape, place)
+        return place
+
+    def stored(self, value: Value) -> Load:
+        expr = self.lazy(value).expr
+        return expr if isinstance(expr, Load) and not expr.args else self.store(value)
+
+    def copy(self, value: Value) -> Load:
+        """In a row-major buffer that nothing else uses."""
+        return self.write(self.lazy(value), fresh_place(value.dtype, value.shape))
+
+    def dense(self, value: Value) -> Load:
+        expr = self.lazy(value).expr
+        if isinstance(expr, Load) and not expr.args and expr.affine == Affine.dense(value.shape):
+            return expr
+        return self.store(value, list(range(value.rank)))
+
+    def is_cheap(self, value: Value) -> bool:
+        lazy = self.lazy(value)
+        return lazy.cost <= _CHEAP and len(lazy.full_loads()) <= 1
+
+    def share(self, value: Value) -> None:
+        if not self.is_cheap(value):
+            self.store(value)
+        self.shared.update(load.buffer for load in loads(self.lazy(value).expr))
+
+    # Operators
+
+    def view(self, op: View, x: Value) -> Lazy:
+        shape = op.result_shape(x.shape)
+        repeats = isinstance(op, Broadcast) and sizes.nominal(sizes.product(shape) - sizes.product(x.shape)) > 0
+        if repeats and self.lazy(x).cost > 2:
+            self.store(x)
+        viewed = restride([self.lazy(x).expr], lambda affine: op.restride(affine, x.shape))
+        if viewed is None:
+            place = self.store(x, self.lazy(x).order_for_reshape(shape))
+            viewed = restride([place], lambda affine: op.restride(affine, x.shape))
+        assert viewed is not None
+        return Lazy(shape, viewed[0], self.lazy(x).origins)
+
+    def elementwise(self, op: Elementwise, inputs: Sequence[Value]) -> Lazy:
+        expr = Apply(op.dtype, tuple(self.lazy(value).expr for value in inputs), op.function)
+        lazy = Lazy(inputs[0].shape, expr, self.origins(inputs))
+        if len(parts(expr)) > _MAX_LAZY_PARTS:
+            return Lazy(lazy.shape, self.write(lazy, self.place_for(lazy)))
+        # Joining a kernel pays at once if it saves one of that kernel's stores, or uses its reductions.
+        host = self.timeline.host_for(expr)
+        saved = (
+            {s.place.buffer for s in host.stores if s.per_row or s.place.buffer not in self.shared} if host else set()
+        )
+        if any(load.buffer in saved for load in loads(expr)):
+            place = self.place_for(lazy)
+            if self.timeline.join(lazy.shape, Store(place, expr), lazy.origins):
+                return Lazy(lazy.shape, place)
+        return lazy
+
+    def reduce(self, op: Reduce | Scan, x: Value) -> Lazy:
+        lazy, shape = self.lazy(x), op.infer(x).shape
+        place = self.place_for(lazy, shape)
+        identity = _literal(identity_of(op.function, x.dtype))
+        value = Reduction(x.dtype, (lazy.expr,), op.function, identity, isinstance(op, Scan))
+        if isinstance(op, Scan):
+            self.timeline.append(Loops(shape, [Store(place, value)], list(self.origins([x])), (op.axis,)))
+        else:
+            self.timeline.store(lazy.shape, Store(place, value, per_row=True), self.origins([x]), op.axes)
+        return Lazy(shape, place)
+
+    def indexed(self, op: Indexing, data: Load, data_shape: Shape, indices: Sequence[Value]) -> Load:
+        shape = indices[0].shape
+        strides: list[Dim] = [0] * len(shape)
+        indexed = []
+        for axis, size, stride in zip(op.follows, data_shape, data.affine.strides, strict=True):
+            if axis is None:
+                indexed.append((size, stride))
+            elif shape[axis] != 1:
+                strides[axis] += stride
+        args = tuple(self.lazy(index).expr for index in indices)
+        return Load(
+            data.dtype, args, Affine(data.affine.offset, tuple(strides)), data.buffer, tuple(indexed), self.origin
+        )
+
+    def scatter(self, op: Scatter, data: Value, updates: Value, *indices: Value) -> Lazy:
+        result = self.write(self.lazy(data), self.place_for(self.lazy(data)))
+        place, value = self.indexed(op, result, data.shape, indices), self.lazy(updates).expr
+        if op.combine:
+            value = Apply(data.dtype, (place, value), op.combine)
+        origins = list(self.origins([updates, *indices]))
+        self.timeline.append(Loops(updates.shape, [Store(place, value)], origins, serial=True))
+        return Lazy(data.shape, result)
+
+    def write_box(self, piece: Lazy, whole: Load, starts: Sequence[Dim]) -> None:
+        if 0 not in piece.shape:
+            self.write(piece, load(whole.buffer, whole.affine.sliced(tuple(starts), (1,) * len(starts), piece.shape)))
+
+    def concat(self, op: Concat, pieces: Sequence[Value]) -> Lazy:
+        shape = op.infer(*pieces).shape
+        largest = max(pieces, key=lambda piece: sizes.nominal(piece.shape[op.axis]))
+        whole = self.place_for(self.lazy(largest), shape)
+        starts: list[Dim] = [0] * len(shape)
+        for piece in pieces:
+            self.write_box(self.lazy(piece), whole, starts)
+            starts[op.axis] += piece.shape[op.axis]
+        return Lazy(shape, whole)
+
+    def pad(self, op: Pad, x: Value, fill: Value) -> Lazy:
+        shape = op.infer(x, fill).shape
+        whole = self.place_for(self.lazy(x), shape)
+        self.write_box(self.lazy(x), whole, op.before)
+        filler = restride([self.lazy(fill).expr], lambda affine: Affine(affine.offset, (0,) * x.rank))
+        assert filler is not None
+        for axis, (before, size, after) in enumerate(zip(op.before, x.shape, op.after, strict=True)):
+            for start, count in ((0, before), (before + size, after)):
+                border = Lazy((*x.shape[:axis], count, *shape[axis + 1 :]), filler[0])
+                self.write_box(border, whole, [*op.before[:axis], start, *[0] * (x.rank - axis - 1)])
+        return Lazy(shape, whole)
+
+    def contract(self, op: Contraction, x: Value, w: Value) -> Lazy:
+        if not self.is_cheap(x):
+            self.store(x)
+        shape, source, weights = op.infer(x, w).shape, self.lazy(x), self.dense(w)
+        place, sums = fresh_place(x.dtype, shape), fresh_place(x.dtype, shape)
+        origins = list(dict.fromkeys([self.origin, *source.origins]))
+        kernel = Contract(shape, [Store(place, sums)], origins, op, source.expr, source.shape, weights, w.shape, sums)
+        self.timeline.append(kernel, joinable=True)
+        return Lazy(shape, place)
+
+    # Control flow
+
+    def nested(
+        self, region: Region, targets: Sequence[Value], symbols: Sequence[Symbol], more: dict[Symbol, Dim]
+    ) -> list[Step]:
+        """A region's steps, ending with the handover of its outputs to `targets`."""
+        self.values, bound = self.values.new_child(), set(self.bound)
+        with self.timeline.block() as steps:
+            self.run(region)
+            if len(region.outputs) == len(targets):
+                self.hand_over(region.outputs, targets, symbols, more)
+        self.values, self.bound = self.values.parents, bound
+        return steps
+
+    def hand_over(
+        self, sources: Sequence[Value], targets: Sequence[Value], symbols: Sequence[Symbol], more: dict[Symbol, Dim]
+    ) -> None:
+        pairs = list(zip(sources, targets, strict=True))
+        moves = [
+            Move(self.copy(source).buffer, self.declared[target]) for source, target in pairs if source is not target
+        ]
+        values = dict(more)
+        for source, target in pairs:
+            found = zip(map(sizes.as_symbol, target.unresolved_shape), source.shape, strict=True)
+            values.update({symbol: size for symbol, size in found if symbol is not None and symbol in symbols})
+        for move in moves:
+            self.timeline.append(move)
+        self.timeline.append(Assign(values), values)
+
+    def branch(self, op: If, outputs: Sequence[Value]) -> None:
+        buffers = [self.declare(value).buffer for value in outputs]
+        if_true, if_false = (self.nested(body, outputs, op.symbols, {}) for body in op.bodies)
+        self.timeline.append(Branch(op.condition, if_true, if_false), [*buffers, *op.symbols])
+
+    def loop(self, op: While, initial: Sequence[Value], outputs: Sequence[Value]) -> None:
+        (body,), going = op.bodies, Symbol("going")
+        for value in body.captures():
+            if self.lazy(value).cost:
+                self.store(value)
+        buffers = [self.declare(value).buffer for value in body.inputs]
+        self.hand_over(initial, body.inputs, op.changing, {op.trip: 0, going: op.condition})
+        self.bound.update([op.trip, *op.changing])
+        steps = self.nested(body, body.inputs, op.changing, {op.trip: op.trip.size + 1, going: op.again})
+        self.timeline.append(Repeat(going, steps), buffers)
+        self.timeline.append(
+            Assign({new: old.size for new, old in zip(op.symbols, op.changing, strict=True)}), op.symbols
+        )
+        for value, buffer in zip(outputs, buffers, strict=True):
+            self.values[value] = Lazy(value.shape, load(buffer, Affine.dense(value.shape)))

@@ -1,0 +1,96 @@
+"""From a source graph and some facts about its inputs to a typed graph."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from convflow.errors import UnsupportedError
+from convflow.ir import sizes
+from convflow.ir.dtypes import dtype_named
+from convflow.ir.graph import Node, Region, SourceGraph, TensorInfo, TensorType, Value
+from convflow.ir.sizes import Dim, Symbol
+from convflow.ir.variants import Fact, Facts, FactsNeeded
+from convflow.ops.base import Composite
+from convflow.ops.builder import Builder
+from convflow.ops.expansion import expand_nodes, expanded
+from convflow.ops.facts import Undetermined
+from convflow.transforms.rewrites import RULES
+
+
+class Cut:
+    """The part of a source graph that lies between some feeds and some outputs.
+
+    The graph's own inputs stay inputs wherever the outputs still need them.
+    """
+
+    def __init__(self, source: SourceGraph, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> None:
+        given = set(feeds.values())
+        self.outputs = list(outputs)
+        self.nodes = source.region.needed_for(outputs, given)
+        self.used = used = {*outputs, *(value for node in self.nodes for value in node.reads())}
+        still_open = {value.name: value for value in source.region.inputs if value not in given}
+        self.feeds = {name: value for name, value in {**feeds, **still_open}.items() if value in used}
+        self.inputs = [_declared(source, name, value) for name, value in self.feeds.items()]
+        _refuse_unsupported(self.nodes)
+
+    def specialize(self, facts: Facts) -> Region:
+        """The region has an input for each feed, even one whose value is among the facts."""
+        untyped = [Fact("type", info.name) for info in self.inputs if info.dtype is None or info.shape is None]
+        if needed := [fact for fact in untyped if fact not in facts]:
+            raise FactsNeeded(needed)
+        builder = Builder(RULES)
+        fact_for: dict[Value | Symbol, Fact] = {}
+        with builder.region() as region:
+            for info, source_value in zip(self.inputs, self.feeds.values(), strict=True):
+                value = Value(_input_type(builder, info, facts), info.name)
+                region.inputs.append(value)
+                fact_for[value] = Fact("value", info.name)
+                for axis, size in enumerate(value.shape):
+                    fact_for.update(dict.fromkeys(sizes.symbols_of([size]), Fact("size", info.name, axis)))
+                if fact_for[value] in facts:
+                    shape, data = facts[fact_for[value]]
+                    value = builder.known(np.frombuffer(data, value.dtype).reshape(shape), value.dtype)
+                builder.expanded[source_value] = value
+            try:
+                expand_nodes(self.nodes, set(self.feeds.values()))
+            except Undetermined as undetermined:
+                if any(cause not in fact_for for cause in undetermined.causes):
+                    raise UnsupportedError(undetermined.reason) from None
+                raise FactsNeeded(sorted(fact_for[cause] for cause in undetermined.causes)) from None
+            region.outputs = [expanded(value) for value in self.outputs]
+        return region
+
+
+def _declared(source: SourceGraph, name: str, value: Value) -> TensorInfo:
+    info = source.declared.get(value)
+    return TensorInfo(name, None, None) if info is None else TensorInfo(name, info.dtype, info.shape)
+
+
+def _input_type(builder: Builder, info: TensorInfo, facts: Facts) -> TensorType:
+    dtype, declared = info.dtype, info.shape
+    if dtype is None or declared is None:
+        dtype_name, rank = facts[Fact("type", info.name)]
+        dtype, declared = dtype_named(dtype_name), ("?",) * rank if declared is None else declared
+    if Fact("value", info.name) in facts:
+        return TensorType(dtype, facts[Fact("value", info.name)][0])
+    shape: list[Dim] = []
+    for axis, size in enumerate(declared):
+        # Equal names are only hints, so every open size gets a symbol of its own.
+        size = facts.get(Fact("size", info.name, axis), size)
+        shape.append(
+            size if isinstance(size, int) else builder.symbol(f"{info.name}.{axis}" if size == "?" else size).size
+        )
+    return TensorType(dtype, tuple(shape))
+
+
+def _refuse_unsupported(nodes: Sequence[Node]) -> None:
+    missing: dict[str, list[str]] = {}
+    for node in nodes:
+        if isinstance(node.op, Composite) and node.op.unsupported:
+            missing.setdefault(node.op.unsupported, []).append(node.origin.name)
+    if missing:
+        listed = "; ".join(
+            f"{operator} (node {names[0]!r}{f' and {len(names) - 1} more' * (len(names) > 1)})"
+            for operator, names in sorted(missing.items())
+        )
+        raise UnsupportedError(f"unsupported operators: {listed}. Choose `inputs` and `outputs` that leave them out")
