@@ -42,7 +42,7 @@ class StagedAxis(Generic[Number]):
 
     @property
     def segments(self) -> Number | int:
-        return {Staging.WHOLE: 1, Staging.BY_TAP: self.taps, Staging.BY_PHASE: self.stride}[self.mode]
+        return self.taps if self.mode is Staging.BY_TAP else self.step
 
     @property
     def segment_step(self) -> Number | int:

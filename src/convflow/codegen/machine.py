@@ -13,9 +13,9 @@ from convflow.codegen.builder import Function
 from convflow.target import Target
 
 _MATHS = ("floor", "ceil", "rint", "fmod", "pow", "erf", "sin", "cos")
+_THREADS = ("pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_signal", "sched_yield")
 LIBRARY_FUNCTIONS = frozenset(
-    [*_MATHS, *(f"{name}f" for name in _MATHS), "memset", "memcpy", "memmove", "clock_gettime", "sched_yield"]
-    + ["pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_wait", "pthread_cond_signal"]
+    [*_MATHS, *(f"{name}f" for name in _MATHS), *_THREADS, "memset", "memcpy", "memmove", "clock_gettime"]
 )
 """All that generated code may call. LLVM ends the process over a symbol that it cannot find."""
 

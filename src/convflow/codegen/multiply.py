@@ -38,7 +38,7 @@ def multiply_function(target: Target, element: Type, tile: RegisterTile, dense_d
     job = Multiplication(*code.parameters)
     job = job._replace(depth_stride=1) if dense_depth else job
     # The rows left over go to the lowest tile that holds them.
-    heights = [height for height in range(2, tile.rows, 2)]
+    heights = range(2, tile.rows, 2)
     done = Variable(code.index(0))
     with code.loop(0, job.row_count - max(heights, default=0), tile.rows) as first:
         _emit_tile(code, job, element, tile, first, tile.rows, _UNROLL if dense_depth else 1)

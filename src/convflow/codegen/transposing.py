@@ -58,8 +58,8 @@ def emit_map(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: 
         emit_nest(code, stores, actual | held, replace(walk, extents=extents))
         for leaf in crosswise:
             if leaf in places:
-                ends = held[leaf].base, _BLOCK_ALONG, actual[leaf].base, actual[leaf].strides[along]
-                code.call(transpose, None, *ends, extents[across], extents[along])
+                back = held[leaf].base, _BLOCK_ALONG, actual[leaf].base, actual[leaf].strides[along]
+                code.call(transpose, None, *back, extents[across], extents[along])
 
 
 @cache

@@ -49,7 +49,8 @@ class Variants:
             by_name = {info.name: array for info, array in zip(variant.inputs, arrays, strict=True)}
             answers += tuple((fact, fact.read(by_name[fact.input])) for fact in variant.questions)
             with self._lock:
-                variant = self._recent[answers] = self._recent.pop(answers, None) or self._find(answers)
+                variant = self._recent.pop(answers) if answers in self._recent else self._find(answers)
+                self._recent[answers] = variant
                 if len(self._recent) > _MAX_VARIANTS:
                     del self._recent[next(iter(self._recent))]
         return variant.runner

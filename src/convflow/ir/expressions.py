@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import pairwise
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 from convflow.ir.dtypes import INT64, Array, DType
@@ -65,7 +66,7 @@ class Affine:
         strides: list[Dim] = [0] * len(new)
         for old_axes, new_axes in reshape_groups(old, new):
             step = self.strides[old_axes[-1]] if old_axes else 0
-            for outer, inner in zip(old_axes, old_axes[1:], strict=False):
+            for outer, inner in pairwise(old_axes):
                 if self.strides[outer] != self.strides[inner] * old[inner]:
                     return None
             for axis in reversed(new_axes):
@@ -87,7 +88,7 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 
 class _Interned(type):
-    _instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+    _instances: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         fresh = super().__call__(*args, **kwargs)

@@ -64,5 +64,5 @@ class Contraction(Primitive):
             w = w.reshape(count, -1, *w.shape[-2:])[:, :outputs]
         w = w.swapaxes(-1, -2).reshape(count * outputs, channels, *taps)
         x = np.moveaxis(x.reshape(*x.shape[:rank], count * channels), -1, 0)
-        result = np.moveaxis(Conv(self.windows, count, False).reference(x[None], w)[0], 0, -1)
+        result: Array = np.moveaxis(Conv(self.windows, count, False).reference(x[None], w)[0], 0, -1)
         return result.reshape(*result.shape[:-1], *groups, outputs)

@@ -1,8 +1,10 @@
 """Convolution and its transpose, in PyTorch's layouts, over any number of spatial axes."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +41,7 @@ class Window:
 
 def _joined_positions(
     windows: Sequence[Window], near: Sequence[int], far: Sequence[int]
-) -> Iterator[tuple[tuple[int, ...], tuple[Array, ...], tuple[Array, ...]]]:
+) -> Iterator[tuple[tuple[Array, ...], tuple[Array, ...]]]:
     """For each tap: the positions `t` and their partners, where both are in range, as open meshes."""
     for tap in itertools.product(*(range(window.taps) for window in windows)):
         here, there = [], []
@@ -47,7 +49,7 @@ def _joined_positions(
             partners = np.arange(count) * window.stride + j * window.dilation - ints([window.before])[0]
             here.append(np.flatnonzero((partners >= 0) & (partners < limit)))
             there.append(partners[here[-1]])
-        yield tap, np.ix_(*here), np.ix_(*there)
+        yield np.ix_(*here), np.ix_(*there)
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,15 @@ class Conv(Primitive):
     def reference(self, *arrays: Array) -> Array:
         x, w = arrays
         x = x.reshape(x.shape[0], self.groups, x.shape[1] // self.groups, *x.shape[2:])
-        w = w.reshape(self.groups, w.shape[0] // self.groups, *w.shape[1:])
+        w = w.reshape(self.groups, w.shape[0] // self.groups, w.shape[1], math.prod(w.shape[2:]))
         w = w.swapaxes(1, 2) if self.transposed else w
         result_sizes = ints([window.size for window in self.windows])
         result = np.zeros((x.shape[0], *w.shape[:2], *result_sizes), x.dtype)
         ends = (x.shape[3:], result_sizes) if self.transposed else (result_sizes, x.shape[3:])
-        for tap, here, there in _joined_positions(self.windows, *ends):
+        leading: list[Any] = [...]
+        for number, (here, there) in enumerate(_joined_positions(self.windows, *ends)):
             source, target = (here, there) if self.transposed else (there, here)
-            result[(..., *target)] += np.einsum("ngc...,goc->ngo...", x[(..., *source)], w[(..., *tap)])
+            result[*leading, *target] += np.einsum("ngc...,goc->ngo...", x[*leading, *source], w[..., number])
         return result.reshape(x.shape[0], w.shape[0] * w.shape[1], *result_sizes)
 
 

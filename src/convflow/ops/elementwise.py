@@ -99,7 +99,7 @@ def _apply(function: str, dtype: DType, values: Sequence[Value]) -> Value:
 
 def _divide(a: Array, b: Array) -> Array:
     """Integers round toward zero."""
-    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b  # type: ignore[no-any-return]
+    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
 def _divide_sizes(a: Dim, b: Dim) -> Dim:
@@ -115,7 +115,7 @@ def _multiply_sizes(a: Dim, b: Dim) -> Dim | None:
 
 def _power(a: Array, b: Array) -> Array:
     if is_float(a.dtype):
-        return np.power(a, b)  # type: ignore[no-any-return]
+        return np.power(a, b)
     return np.where(b >= 0, np.power(a, np.maximum(b, 0)), np.where(np.abs(a) == 1, np.power(a, b & 1), 0))
 
 

@@ -87,8 +87,12 @@ class Slice(_ToShape):
         return affine.sliced(self.starts, self.steps, self.shape)
 
     def reference(self, *arrays: Array) -> Array:
-        from_start = tuple(slice(start, None, step) for start, step in zip(self.starts, self.steps, strict=True))
-        return arrays[0][(*from_start, ...)][(*map(slice, self.shape), ...)]
+        result = arrays[0]
+        for axis, (start, step, count) in enumerate(
+            zip(*map(ints, (self.starts, self.steps, self.shape)), strict=True)
+        ):
+            result = result.swapaxes(0, axis)[start::step][:count].swapaxes(0, axis)
+        return result
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
@@ -122,7 +126,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
             rest.remove(size)
         else:
             unmatched.append(size)
-    left_over = sizes.product(rest) // sizes.product(unmatched)
+    left_over = sizes.floor_divide(sizes.product(rest), sizes.product(unmatched))
     result = [
         size if flag == 0 else left_over if flag == 1 else sizes.maximum(sizes.select(flag, left_over, size), 0)
         for size, flag in zip(given, is_open, strict=True)

@@ -111,7 +111,9 @@ def pack(executable: Executable) -> tuple[dict[str, Any], list[Array]]:
 
 def unpack(header: dict[str, Any], blobs: list[Array]) -> Executable:
     table, registers, constants, *objects = blobs
-    fields = header | {name: [kind(**record) for record in header[name]] for name, kind in _RECORDS.items()}
+    fields: dict[str, Any] = header | {
+        name: [kind(**record) for record in header[name]] for name, kind in _RECORDS.items()
+    }
     fields["objects"] = {name: code.tobytes() for name, code in zip(header["objects"], objects, strict=True)}
     return Executable(table.view(np.int64), registers.view(np.int64), constants, **fields)
 

@@ -4,7 +4,7 @@ import graphlib
 from collections import ChainMap
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx
@@ -71,13 +71,15 @@ def _schema(op_type: str, opset: int, domain: str) -> _Schema | None:
         if entry.option == defs.OpSchema.FormalParameterOption.Optional
     )
     return _Schema(
-        {name: int(entry.type) for name, entry in schema.attributes.items()}, frozenset(optional), schema.min_input
+        {name: cast(int, entry.type) for name, entry in schema.attributes.items()},
+        frozenset(optional),
+        schema.min_input,
     )
 
 
 def _defect(proto: onnx.NodeProto, schema: _Schema) -> str | None:
     for attribute in proto.attribute:
-        if schema.attribute_types.get(attribute.name, attribute.type) != attribute.type:
+        if int(schema.attribute_types.get(attribute.name, attribute.type)) != attribute.type:
             return f"its attribute {attribute.name!r} has the wrong type"
     names = [*proto.input, *[""] * (schema.least_inputs - len(proto.input))]
     missing = [index for index, name in enumerate(names) if not name and index not in schema.optional_inputs]

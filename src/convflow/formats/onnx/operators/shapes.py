@@ -125,7 +125,9 @@ def slice_by_attributes(
 
 @onnx_op("Slice", since=10)
 def slice_node(x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
-    return _slice(x, sizes_from(starts), sizes_from(ends), axes_of(axes, None), steps and sizes_from(steps))
+    return _slice(
+        x, sizes_from(starts), sizes_from(ends), axes_of(axes, None), None if steps is None else sizes_from(steps)
+    )
 
 
 def _padding(x: Value, pads: Sequence[Dim], axes: Sequence[int] | None) -> joining.Padding:

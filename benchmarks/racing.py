@@ -1,0 +1,66 @@
+"""Races engines against each other, in turns, and checks that they agree."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_SETTLE_SECONDS = 0.06  # peers' idle threads spin for a while, and would slow whoever runs next
+_TURN_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: Sequence[int]
+    rounds: int
+    only: str = ""
+
+    def wants(self, case: str) -> bool:
+        return self.only.lower() in case.lower()
+
+
+def relative_error(actual: object, expected: object) -> float:
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    if actual.shape != expected.shape:
+        return float("inf")
+    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+
+
+def race(runners: Mapping[str, Callable[[], object]], rounds: int, tolerance: float | None = 1e-4) -> dict[str, float]:
+    """The median seconds for a call of each. Every peer's answer must match the first runner's."""
+    answers = {name: np.array(run()) for name, run in runners.items()}
+    for name, answer in answers.items():
+        error = relative_error(next(iter(answers.values())), answer)
+        if tolerance is not None and not error <= tolerance:
+            raise SystemExit(f"the answers of {next(iter(answers))} and {name} differ by {error:.2g}")
+    turns: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, run in runners.items():
+            time.sleep(_SETTLE_SECONDS)
+            turns[name].append(_turn(run))
+    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+
+
+def _turn(run: Callable[[], object]) -> float:
+    """Short calls are repeated, so that they are timed warm."""
+    times, end = [], time.perf_counter() + _TURN_SECONDS
+    while (start := time.perf_counter()) < end or not times:
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median_low(times)
+
+
+def print_header(title: str, columns: Sequence[str]) -> None:
+    print(f"\n### {title}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"

@@ -1,0 +1,42 @@
+import os
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support.guards import guard_arenas
+
+from convflow import target
+from convflow.frontend import options
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=400)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONVFLOW_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def guard_pages(monkeypatch):
+    guard_arenas(monkeypatch)
+
+
+@pytest.fixture(params=target.INSTRUCTION_SETS)
+def every_cpu(request, monkeypatch, guard_pages):
+    """Each instruction set in turn, with guard pages.
+
+    Where the machine has only AVX2, the AVX-512 kernels still run: LLVM splits their vectors in two.
+    """
+    if request.param in target.available_sets():
+        monkeypatch.setenv("CONVFLOW_CPU", request.param)
+    elif request.param == "avx512" and "avx2" in target.available_sets():
+        split = replace(target.describe("avx512"), features=target.describe("avx2").features, l2_bytes=1 << 20)
+        monkeypatch.setattr(options, "current_target", lambda: split)
+    else:
+        pytest.skip(f"this machine has no {request.param}")
