@@ -11,6 +11,7 @@ from convflow.ir.plan import format_steps
 from convflow.ir.printing import format_region
 from convflow.ir.sizes import Size
 from convflow.ir.variants import Facts
+from convflow.transforms.channel_scales import fold_channel_scales
 from convflow.transforms.packing import lowering_rules
 from convflow.transforms.rebuild import rebuild
 from convflow.transforms.schedule import schedule
@@ -34,6 +35,7 @@ def compile_cut(cut: Cut, facts: Facts, options: CodeOptions) -> tuple[Executabl
 def compile_region(region: Region, options: CodeOptions) -> Executable:
     with lock:
         debug.show("graph", "typed graph", lambda: format_region(region))
+        fold_channel_scales(region)
         lowered = rebuild(region, lowering_rules(options.target))
         debug.show("graph", "lowered graph", lambda: format_region(lowered))
         plan = schedule(lowered)

@@ -1,0 +1,86 @@
+"""Pooling."""
+
+from collections.abc import Sequence
+
+from convflow.formats.onnx.operators.convolution import Ints, explicit_padding
+from convflow.formats.onnx.registry import OnnxNode, onnx_op
+from convflow.ir import sizes
+from convflow.ir.graph import Value
+from convflow.ops import elementwise as ew
+from convflow.ops import pooling
+from convflow.ops.convolution import same_padding
+from convflow.ops.facts import sizes_from
+from convflow.ops.sources import iota
+
+
+@onnx_op("MaxPool", "AveragePool", "LpPool")
+def pool(
+    x: Value,
+    *,
+    node: OnnxNode,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    p: float = 2,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+) -> Value | Sequence[Value]:
+    strides, dilations = strides or [1] * (x.rank - 2), dilations or [1] * (x.rank - 2)
+    pooling.require_spatial(x, kernel_shape=kernel_shape, strides=strides, dilations=dilations)
+    padding = explicit_padding(x.rank - 2, pads, auto_pad) or [
+        same_padding(*axis, odd_first=auto_pad == "SAME_LOWER")
+        for axis in zip(x.shape[2:], kernel_shape, strides, dilations, strict=True)
+    ]
+    options = pooling.PoolOptions(kernel_shape, strides, dilations, padding, bool(ceil_mode) and "SAME" not in auto_pad)
+    if node.op_type == "AveragePool":
+        return pooling.average_pool(x, options, bool(count_include_pad))
+    if node.op_type == "LpPool":
+        return pooling.lp_pool(x, options, p)
+    if not any(node.outputs[1:]):
+        return pooling.max_pool(x, options)
+    maxima, indices = pooling.max_pool_with_indices(x, options)
+    if storage_order:
+        indices = _column_major(indices, x.shape[2:])
+    channel = iota([*x.shape[:2], *[1] * (x.rank - 2)])
+    return maxima, ew.add(indices, ew.multiply(channel, sizes.product(x.shape[2:])))
+
+
+def _column_major(indices: Value, shape: sizes.Shape) -> Value:
+    result = ew.as_value(0, indices.dtype)
+    for size in reversed(shape):
+        result = ew.add(ew.multiply(result, size), ew.remainder(indices, size))
+        indices = ew.floor_divide(indices, size)
+    return result
+
+
+onnx_op("GlobalAveragePool")(pooling.global_average_pool)
+onnx_op("GlobalMaxPool")(pooling.global_max_pool)
+
+
+@onnx_op("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: float = 2) -> Value:
+    return pooling.global_lp_pool(x, p)
+
+
+@onnx_op("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    strides = strides or [1] * (x.rank - 2)
+    pooling.require_spatial(x, kernel_shape=kernel_shape, strides=strides)
+    if output_shape is not None:
+        return pooling.max_unpool(x, indices, sizes_from(output_shape), leading=0)
+    padding = explicit_padding(x.rank - 2, pads, "NOTSET")
+    assert padding is not None
+    axes = zip(x.shape[2:], kernel_shape, strides, padding, strict=True)
+    shape = [(size - 1) * stride + taps - sizes.total(ends) for size, taps, stride, ends in axes]
+    return pooling.max_unpool(x, indices, [*x.shape[:2], *shape], leading=0)

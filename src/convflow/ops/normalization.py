@@ -1,0 +1,145 @@
+"""Normalisations. Narrow floats are computed in float32, and variances in two passes."""
+
+from collections.abc import Sequence
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import FLOAT64, compute_dtype, is_float
+from convflow.ir.graph import Value
+from convflow.ir.sizes import Dim
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.builder import refuse, require
+from convflow.ops.joining import pad
+from convflow.ops.reductions import mean, reduce
+from convflow.ops.sliding import unfold
+
+
+def widened_float(x: Value) -> Value:
+    if not is_float(x.dtype):
+        raise refuse("expected floating-point numbers, but got ", x, "; cast it first")
+    return ew.cast(x, compute_dtype(x.dtype))
+
+
+def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the biased variance, widened. The axes stay, with size 1."""
+    wide = widened_float(x)
+    centre = mean(wide, axes)
+    deviation = ew.subtract(wide, centre)
+    return centre, mean(ew.multiply(deviation, deviation), axes)
+
+
+def inverse_deviation(variance: Value, epsilon: float) -> Value:
+    return ew.divide(1, ew.sqrt(ew.add(variance, epsilon)))
+
+
+def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    centre, variance = moments(x, axes)
+    return ew.multiply(ew.subtract(widened_float(x), centre), inverse_deviation(variance, epsilon))
+
+
+def _scaled_and_shifted(x: Value, scale: Value | None, shift: Value | None) -> Value:
+    for function, operand in ((ew.multiply, scale), (ew.add, shift)):
+        if operand is not None:
+            x = function(x, views.broadcast_to(ew.cast(operand, x.dtype), x.shape))
+    return x
+
+
+def _channels(x: Value) -> Dim:
+    if x.rank < 2:
+        raise refuse("input ", x, " must be [batch, channels, *sizes]")
+    return x.shape[1]
+
+
+def _per_channel(x: Value, values: Value, name: str) -> Value:
+    channels = _channels(x)
+    fits = sizes.equal(values.shape[0], channels) if values.rank == 1 else 0
+    require(fits, f"the {name} ", values, " must have one value for each of the ", channels, " channels of ", x)
+    return views.expand_dims(ew.cast(values, compute_dtype(x.dtype)), range(1, x.rank - 1))
+
+
+def _channel_terms(x: Value, scale: Value | None, shift: Value | None) -> tuple[Value | None, Value | None]:
+    return scale and _per_channel(x, scale, "scale"), shift and _per_channel(x, shift, "shift")
+
+
+def batch_norm(
+    x: Value, centre: Value, variance: Value, scale: Value | None, shift: Value | None, epsilon: float
+) -> Value:
+    """With given statistics: one multiplication and one addition, which a convolution before it can absorb."""
+    wide = widened_float(x)
+    scale, shift = _channel_terms(x, scale, shift)
+    factor = _scaled_and_shifted(inverse_deviation(_per_channel(x, variance, "variance"), epsilon), scale, None)
+    offset = _scaled_and_shifted(ew.negative(_per_channel(x, centre, "mean")), factor, shift)
+    return ew.cast(_scaled_and_shifted(wide, factor, offset), x.dtype)
+
+
+def batch_norm_training(
+    x: Value, scale: Value | None, shift: Value | None, epsilon: float
+) -> tuple[Value, Value, Value]:
+    """With the batch's own statistics. Also returns them, widened: each channel's mean and biased variance."""
+    terms, axes = _channel_terms(x, scale, shift), [0, *range(2, x.rank)]
+    centre, variance = (views.reshape(moment, [_channels(x)]) for moment in moments(x, axes))
+    return ew.cast(_scaled_and_shifted(_standardized(x, axes, epsilon), *terms), x.dtype), centre, variance
+
+
+def instance_norm(x: Value, scale: Value | None, shift: Value | None, epsilon: float) -> Value:
+    terms = _channel_terms(x, scale, shift)
+    return ew.cast(_scaled_and_shifted(_standardized(x, range(2, x.rank), epsilon), *terms), x.dtype)
+
+
+def group_norm(x: Value, groups: int, scale: Value | None, shift: Value | None, epsilon: float) -> Value:
+    channels, terms = _channels(x), _channel_terms(x, scale, shift)
+    divides = sizes.equal(channels % groups, 0) if groups > 0 else 0
+    require(divides, f"the number of groups, {groups}, must be positive and divide the channels of ", x)
+    grouped = views.reshape(x, [x.shape[0], groups, channels // groups, *x.shape[2:]])
+    result = views.reshape(_standardized(grouped, range(2, grouped.rank), epsilon), x.shape)
+    return ew.cast(_scaled_and_shifted(result, *terms), x.dtype)
+
+
+def layer_norm(x: Value, axes: Sequence[int], scale: Value | None, shift: Value | None, epsilon: float) -> Value:
+    """The scale and the shift broadcast to the input."""
+    return ew.cast(_scaled_and_shifted(_standardized(x, axes, epsilon), scale, shift), x.dtype)
+
+
+def mean_square(x: Value, axes: Sequence[int]) -> Value:
+    return mean(ew.multiply(widened_float(x), widened_float(x)), axes)
+
+
+def rms_norm(x: Value, axes: Sequence[int], scale: Value | None, epsilon: float, shift: Value | None = None) -> Value:
+    result = ew.multiply(widened_float(x), inverse_deviation(mean_square(x, axes), epsilon))
+    return ew.cast(_scaled_and_shifted(result, scale, shift), x.dtype)
+
+
+def mean_variance_norm(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    """Here `epsilon` is added to the deviation, not to the variance."""
+    centre, variance = moments(x, axes)
+    return ew.cast(ew.divide(ew.subtract(widened_float(x), centre), ew.add(ew.sqrt(variance), epsilon)), x.dtype)
+
+
+def lp_norm(x: Value, axes: Sequence[int], p: float) -> Value:
+    """The axes stay, with size 1."""
+    if not p > 0:
+        raise refuse(f"the norm's power must be positive, but is {p}")
+    if p == float("inf"):
+        return reduce("maximum", ew.absolute(x), axes)
+    return ew.power(reduce("add", ew.power(x if p == 2 else ew.absolute(x), p), axes), 1 / p)
+
+
+def lp_normalize(x: Value, axes: Sequence[int], p: float, epsilon: float = 0) -> Value:
+    """`x / max(norm, epsilon)`, and zeros where that divisor is zero."""
+    exact = ew.cast(widened_float(x), FLOAT64)  # squares of float32 neither overflow nor vanish in it
+    norm = ew.maximum(lp_norm(exact, axes, p), epsilon)
+    return ew.cast(ew.multiply(exact, ew.divide(1, ew.where(ew.equal(norm, 0), 1, norm))), x.dtype)
+
+
+def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: float, odd_first: bool = False) -> Value:
+    """An even window has its extra channel after the centre, as in ONNX, or if `odd_first` before it, as in PyTorch."""
+    if size < 1:
+        raise refuse(f"the window's size must be positive, but is {size}")
+    channels, wide = _channels(x), widened_float(x)
+    before = (size - 1 + odd_first) // 2
+    padding = [(before, size - 1 - before) if axis == 1 else (0, 0) for axis in range(x.rank)]
+    squares = reduce("add", unfold(pad(ew.multiply(wide, wide), padding), 1, channels, size), [-1], keep=False)
+    base = ew.add(ew.multiply(squares, alpha / size), bias)
+    # Square roots are several times cheaper than a general power.
+    divisor = ew.multiply(ew.sqrt(base), ew.sqrt(ew.sqrt(base))) if beta == 0.75 else ew.power(base, beta)
+    return ew.cast(ew.divide(wide, divisor), x.dtype)

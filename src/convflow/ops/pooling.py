@@ -1,0 +1,219 @@
+"""Pooling of [batch, channels, *sizes]: a view of the windows, then a reduction."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import INT64, compute_dtype, is_integer
+from convflow.ir.graph import Value
+from convflow.ir.sizes import Dim
+from convflow.ops import elementwise as ew
+from convflow.ops import indexing, views
+from convflow.ops.builder import refuse, require
+from convflow.ops.joining import Padding, pad
+from convflow.ops.normalization import lp_norm, widened_float
+from convflow.ops.reductions import identity_of, mean, reduce
+from convflow.ops.sliding import unfold
+from convflow.ops.sources import constant, iota, positions_along
+
+_NOWHERE = 1 << 62
+
+Windowing = Callable[[Value, ew.Operand], Value]
+"""From a tensor and what lies outside it to its windows: [batch, channels, *counts, *taps]."""
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    """One entry for each spatial axis. With `ceil_mode`, a last window may reach beyond the padding."""
+
+    taps: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    padding: Padding
+    ceil_mode: bool = False
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """`overhang` is how far a window may reach beyond the padding."""
+
+    size: Dim
+    count: Dim
+    taps: int
+    stride: int
+    dilation: int
+    before: Dim
+    after: Dim
+    overhang: Dim
+
+    def unfold(self, padded: Value, axis: int) -> Value:
+        return unfold(padded, axis, self.count, self.taps, self.stride, self.dilation)
+
+
+def require_spatial(x: Value, **per_axis: Sequence[int]) -> None:
+    """The input has spatial axes, and each list has a positive number for each."""
+    if x.rank < 3:
+        raise refuse("input ", x, " must be [batch, channels, *sizes], with at least one size")
+    for name, values in per_axis.items():
+        if len(values) != x.rank - 2 or min(values) < 1:
+            raise refuse(f"{name} must be {x.rank - 2} positive numbers for input ", x, f", but are {list(values)}")
+
+
+def _axes(x: Value, options: PoolOptions) -> list[_Axis]:
+    require_spatial(x, taps=options.taps, strides=options.strides, dilations=options.dilations)
+    if len(options.padding) != x.rank - 2:
+        raise refuse(f"expected padding for {x.rank - 2} axes, but got it for {len(options.padding)}")
+    axes = []
+    for size, taps, stride, dilation, (before, after) in zip(
+        x.shape[2:], options.taps, options.strides, options.dilations, options.padding, strict=True
+    ):
+        require(sizes.at_least(sizes.minimum(before, after), 0), "the padding ", (before, after), " is negative")
+        require(sizes.at_least(size, 1), "input ", x, " has an empty spatial axis")
+        span, padded = (taps - 1) * dilation + 1, before + size + after
+        overhang: Dim = stride - 1 if options.ceil_mode else 0
+        require(
+            sizes.at_least(padded + overhang, span),
+            *("input ", x, " has an axis of ", padded, f" with its padding, but the window spans {span}"),
+            "; give a longer input or more padding",
+        )
+        count = (padded + overhang - span) // stride + 1
+        if options.ceil_mode:  # no window starts in the padding at the end
+            count = sizes.minimum(count, sizes.ceil_divide(before + size, stride))
+        if isinstance(reach := (count - 1) * stride + span - padded, int):
+            overhang = max(reach, 0)
+        axes.append(_Axis(size, count, taps, stride, dilation, before, after, overhang))
+    return axes
+
+
+def _sliding(axes: Sequence[_Axis]) -> Windowing:
+    def windows(x: Value, outside: ew.Operand) -> Value:
+        x = pad(x, [(0, 0), (0, 0), *((axis.before, axis.after + axis.overhang) for axis in axes)], fill=outside)
+        for number, axis in enumerate(axes, 2):
+            x = axis.unfold(x, number)
+        return x
+
+    return windows
+
+
+def sliding_windows(x: Value, options: PoolOptions, outside: ew.Operand = 0) -> Value:
+    """[batch, channels, *counts, *taps]"""
+    return _sliding(_axes(x, options))(x, outside)
+
+
+def _tap_axes(x: Value) -> range:
+    return range(x.rank, 2 * x.rank - 2)
+
+
+def _maxima(x: Value, windows: Windowing) -> tuple[Value, Value]:
+    """The maxima, and the row-major position in its channel of the first of each. A NaN counts as one."""
+    taps = windows(x, constant(identity_of("maximum", x.dtype)))
+    largest = reduce("maximum", taps, _tap_axes(x))
+    found = ew.bitwise_or(ew.equal(taps, largest), ew.not_equal(taps, taps))
+    candidates = ew.where(found, windows(iota([1, 1, *x.shape[2:]]), _NOWHERE), _NOWHERE)
+    return views.squeeze(largest, _tap_axes(x)), reduce("minimum", candidates, _tap_axes(x), keep=False)
+
+
+def max_pool(x: Value, options: PoolOptions) -> Value:
+    taps = sliding_windows(x, options, constant(identity_of("maximum", x.dtype)))
+    return reduce("maximum", taps, _tap_axes(x), keep=False)
+
+
+def max_pool_with_indices(x: Value, options: PoolOptions) -> tuple[Value, Value]:
+    """Indices count through the spatial axes of one channel, as PyTorch's do."""
+    return _maxima(x, _sliding(_axes(x, options)))
+
+
+def average_pool(x: Value, options: PoolOptions, count_padding: bool = False, divisor: int | None = None) -> Value:
+    axes, wide = _axes(x, options), widened_float(x)
+    total = reduce("add", _sliding(axes)(wide, 0), _tap_axes(x), keep=False)
+    counts = ew.as_value(1 if divisor is None else divisor, wide.dtype)
+    for number, axis in enumerate(axes if divisor is None else [], 2):
+        before, after = (0, axis.overhang) if count_padding else (axis.before, axis.after + axis.overhang)
+        if (before, after) == (0, 0):
+            counts = ew.multiply(counts, axis.taps)
+            continue
+        counted = ew.full([axis.size + (axis.before + axis.after) * count_padding], 1, wide.dtype)
+        along = reduce("add", axis.unfold(pad(counted, [(before, after)]), 0), [1], keep=False)
+        counts = ew.multiply(counts, views.expand_dims(along, range(1, x.rank - number)))
+    return ew.cast(ew.divide(total, counts), x.dtype)
+
+
+def lp_pool(x: Value, options: PoolOptions, p: float) -> Value:
+    norms = lp_norm(sliding_windows(widened_float(x), options), _tap_axes(x), p)
+    return ew.cast(views.squeeze(norms, _tap_axes(x)), x.dtype)
+
+
+def global_average_pool(x: Value) -> Value:
+    return mean(x, range(2, x.rank))
+
+
+def global_max_pool(x: Value) -> Value:
+    return reduce("maximum", x, range(2, x.rank))
+
+
+def global_lp_pool(x: Value, p: float) -> Value:
+    return ew.cast(lp_norm(widened_float(x), range(2, x.rank), p), x.dtype)
+
+
+def _adaptive_windows(x: Value, axis: int, count: int, outside: ew.Operand) -> tuple[Value, ew.Operand]:
+    """Window `t` covers `floor(t * size / count)` up to `ceil((t + 1) * size / count)`. Also returns their lengths."""
+    size = x.shape[axis]
+    require(sizes.at_least(size, 1), "input ", x, " has an empty spatial axis")
+    if size % count == 0:
+        return unfold(x, axis, count, size // count, size // count), size // count
+    taps, rank = sizes.ceil_divide(size, count) + 1, x.rank + 1
+    number = positions_along(axis, count, rank)
+    start = ew.floor_divide(ew.multiply(number, size), count)
+    stop = ew.floor_divide(ew.add(ew.multiply(number, size), size + count - 1), count)
+    wanted = ew.add(start, positions_along(x.rank, taps, rank))
+    addressing = [ew.minimum(wanted, size - 1) if other == axis else other for other in range(x.rank)]
+    gathered = indexing.gather(x, addressing, (*x.shape[:axis], count, *x.shape[axis + 1 :], taps))
+    return ew.where(ew.less(wanted, stop), gathered, outside), ew.subtract(stop, start)
+
+
+def adaptive_average_pool(x: Value, counts: Sequence[int]) -> Value:
+    require_spatial(x, sizes=counts)
+    if set(counts) == {1}:
+        return ew.cast(global_average_pool(widened_float(x)), x.dtype)
+    result = widened_float(x)
+    for axis, count in enumerate(counts, 2):
+        taps, lengths = _adaptive_windows(result, axis, count, 0)
+        divisor = ew.cast(ew.as_value(lengths, INT64), compute_dtype(x.dtype))
+        result = views.squeeze(ew.divide(reduce("add", taps, [-1]), divisor), [-1])
+    return ew.cast(result, x.dtype)
+
+
+def adaptive_max_pool(x: Value, counts: Sequence[int]) -> Value:
+    require_spatial(x, sizes=counts)
+    for axis, count in enumerate(counts, 2):
+        taps, _ = _adaptive_windows(x, axis, count, constant(identity_of("maximum", x.dtype)))
+        x = reduce("maximum", taps, [-1], keep=False)
+    return x
+
+
+def adaptive_max_pool_with_indices(x: Value, counts: Sequence[int]) -> tuple[Value, Value]:
+    require_spatial(x, sizes=counts)
+
+    def windows(x: Value, outside: ew.Operand) -> Value:
+        for axis, count in enumerate(counts, 2):
+            x, _ = _adaptive_windows(x, axis, count, outside)
+        return x
+
+    return _maxima(x, windows)
+
+
+def max_unpool(x: Value, indices: Value, shape: Sequence[Dim], leading: int = 2) -> Value:
+    """Zeros of `shape`, with `x` put at `indices`, which count through all axes after the `leading` ones."""
+    if not is_integer(indices.dtype) or not x.rank == indices.rank == len(shape):
+        raise refuse("input ", x, ", integer indices ", indices, " and the shape ", shape, " must have one rank")
+    for ours, theirs in zip(x.shape, indices.shape, strict=True):
+        require(sizes.equal(ours, theirs), "the indices ", indices, " must have the shape of the input ", x)
+    for ours, theirs in zip(x.shape[:leading], shape, strict=False):
+        require(sizes.equal(ours, theirs), "the shape ", shape, " does not fit the input ", x)
+    shape = views.require_shape(shape)
+    room = sizes.product(shape[leading:])
+    # A negative index would count from the end; moved this far, it is reported as out of range.
+    indices = ew.cast(indices, INT64)
+    indices = ew.where(ew.less(indices, 0), ew.subtract(indices, room), indices)
+    zeros = ew.full([*shape[:leading], room], 0, x.dtype)
+    return views.reshape(indexing.scatter(zeros, [*range(leading), indices], x), shape)

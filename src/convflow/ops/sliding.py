@@ -1,0 +1,45 @@
+"""Sliding windows, as a view whose strides overlap."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convflow.ir.dtypes import Array
+from convflow.ir.expressions import Affine
+from convflow.ir.graph import Value
+from convflow.ir.sizes import Dim, Shape
+from convflow.ops.base import ints
+from convflow.ops.builder import emit
+from convflow.ops.views import View
+
+
+@dataclass(frozen=True)
+class Unfold(View):
+    """`axis` becomes `count` windows, and a new last axis runs through their taps.
+
+    Tap `j` of window `t` is element `t * stride + j * dilation`; all of them exist.
+    """
+
+    axis: int
+    count: Dim
+    taps: Dim
+    stride: Dim
+    dilation: int
+
+    def result_shape(self, shape: Shape) -> Shape:
+        return (*shape[: self.axis], self.count, *shape[self.axis + 1 :], self.taps)
+
+    def restride(self, affine: Affine, shape: Shape) -> Affine:
+        strides, step = list(affine.strides), affine.strides[self.axis]
+        strides[self.axis] = 0 if self.count == 1 else step * self.stride
+        return Affine(affine.offset, (*strides, 0 if self.taps == 1 else step * self.dilation))
+
+    def reference(self, *arrays: Array) -> Array:
+        count, taps, stride = ints([self.count, self.taps, self.stride])
+        positions = np.arange(count)[:, None] * stride + np.arange(taps) * self.dilation
+        return np.moveaxis(arrays[0].take(positions, self.axis), self.axis + 1, -1)
+
+
+def unfold(x: Value, axis: int, count: Dim, taps: Dim, stride: Dim = 1, dilation: int = 1) -> Value:
+    """Windows that the caller knows to be in range."""
+    return emit(Unfold(axis, count, taps, stride, dilation), x)
