@@ -1,0 +1,114 @@
+"""One call of an operator: computed now if it is given arrays, and added to a graph if it is given `Output`s."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from convflow.errors import InputError
+from convflow.frontend import eager
+from convflow.frontend.graph import Scope, current_scope
+from convflow.frontend.operands import Converted, Operand, Tensor, as_dtype, converted, integer, tensor
+from convflow.frontend.outputs import Output, Symbolic
+from convflow.ir.dtypes import Array, DType
+from convflow.ir.graph import Value
+from convflow.ops import elementwise, sources
+from convflow.ops.base import Composite
+
+Expansion = Callable[..., Value | Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class Call(Composite):
+    """`function(*operands, **options)`. Each operand has a type to be cast to, or None if it was left out.
+
+    The function must be a module's own and the options plain data, because their names and text key the cache.
+    """
+
+    function: Expansion
+    dtypes: tuple[DType | None, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    def expand(self, *inputs: Value) -> Sequence[Value]:
+        given = iter(inputs)
+        operands = [None if dtype is None else elementwise.cast(next(given), dtype) for dtype in self.dtypes]
+        results = self.function(*operands, **dict(self.options))
+        return [results] if isinstance(results, Value) else results
+
+    def __repr__(self) -> str:
+        return f"{self.function.__module__}.{self.function.__qualname__}{self.dtypes}{self.options}"
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Composite):
+    array: Array
+
+    def expand(self, *inputs: Value) -> Sequence[Value]:
+        return [sources.constant(self.array)]
+
+
+def apply(
+    op_type: str,
+    function: Expansion,
+    operands: Sequence[Operand | None],
+    name: str | None = None,
+    result: DType | list[DType] | None = None,
+    **options: Any,
+) -> Any:
+    """`result` is the type of the result, by default the first operand's; a list of types gives a list of results."""
+    call = Call(function, tuple(None if x is None else x.dtype for x in operands), tuple(options.items()))
+    given = [x.source if isinstance(x, Converted) else x for x in operands if x is not None]
+    dtypes = result if isinstance(result, list) else [call.dtypes[0] if result is None else result]
+    results: Sequence[Array | Output]
+    if graph := next((x.graph for x in given if isinstance(x, Output)), None):
+        scope = current_scope(graph)
+        inputs = [as_output(x, scope) for x in given]
+        results = graph._add_node(scope._origin(op_type, name), call, inputs, dtypes).outputs  # type: ignore[arg-type]
+    else:
+        results = eager.run(op_type, call, given, len(dtypes))  # type: ignore[arg-type]
+    return list(results) if isinstance(result, list) else results[0]
+
+
+def scope_for(*items: Any) -> Scope:
+    """Where an operation on these goes: to the graph of the first that is an `Output`, else to the current one."""
+    return current_scope(next((item.graph for item in items if isinstance(item, Output)), None))
+
+
+def as_output(data: Tensor, scope: Scope) -> Output:
+    """Literals and arrays become constants of the scope's graph."""
+    if isinstance(data, Output):
+        return data
+    with scope.new_sub_scope(""):
+        return data._as_output() if isinstance(data, Symbolic) else constant(data)
+
+
+def constant(value: Any, dtype: Any = None, name: str | None = None) -> Output:
+    """A constant of the current graph, copied from `value`. Python's floats become float32, and its integers int64."""
+    scope = current_scope()
+    found = tensor(value) if dtype is None else converted(value, as_dtype(dtype))
+    source = found.source if isinstance(found, Converted) else found
+    if isinstance(source, Output):
+        raise InputError(f"a constant needs a value now, but {source.name!r} has none until its graph runs")
+    with np.errstate(all="ignore"):
+        array = np.array(source, found.dtype, order="C")
+    return scope.graph._add_node(scope._origin("Const", name), Constant(array), [], [array.dtype]).outputs[0]
+
+
+def placeholder(dtype: Any, shape: Sequence[int | str | None] | None = None, name: str | None = None) -> Output:
+    """An input of the current graph. A name or None leaves a size open, and no shape leaves the rank open too."""
+    scope = current_scope()
+    if len(scope.graph._regions) > 1:
+        raise InputError("a placeholder cannot be made inside a branch or loop; make it outside, and use it inside")
+    if shape is not None and not isinstance(shape, list | tuple):
+        raise InputError(f"a placeholder's shape must be a list of sizes, or None, but is {shape!r}")
+    declared = None if shape is None else [_declared_size(size) for size in shape]
+    return scope.graph._add_input(scope._origin("Placeholder", name), as_dtype(dtype), declared)
+
+
+def _declared_size(size: Any) -> int | str:
+    if size is None or isinstance(size, str) or hasattr(size, "_as_output"):
+        return "?" if size is None else str(size)
+    if (number := integer(size, "a placeholder's size")) < -1:
+        raise InputError(f"a placeholder's size cannot be {number}; leave it open with a name or None")
+    return "?" if number == -1 else number

@@ -1,0 +1,136 @@
+"""From an operator's arguments to tensors of the types that it computes in, and to checked options."""
+
+import numbers
+import operator
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from convflow.errors import InputError, UnsupportedError
+from convflow.frontend.extents import Extent
+from convflow.frontend.feeds import as_array, is_literal
+from convflow.frontend.outputs import Output, Symbolic
+from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, dtype_named, is_float, is_native
+
+Tensor: TypeAlias = Any
+"""An `Output`, or anything that NumPy or DLPack can read."""
+
+
+class Converted(NamedTuple):
+    """An operand that the operator's own kernel is to cast."""
+
+    source: Array | Output
+    dtype: DType
+
+
+Operand: TypeAlias = Array | Output | Converted
+
+
+def as_dtype(dtype: Any) -> DType:
+    try:
+        found = dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    except (TypeError, ValueError):
+        found = None
+    if found is None or dtype is None:
+        raise InputError(f"{dtype!r} is not an element type; use a name such as 'float32'")
+    return _native(found)
+
+
+def _native(dtype: DType) -> DType:
+    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+    if not is_native(dtype):
+        kind = InputError if dtype.kind in "OSUMm" else UnsupportedError
+        raise kind(f"operators take booleans, integers and real floats, not {dtype}; convert the data first")
+    return dtype
+
+
+def tensor(data: Tensor) -> Array | Output:
+    """Python's floats become float32, and its integers int64."""
+    if isinstance(data, Symbolic | Extent):
+        return data._as_output()
+    array = as_array(data, "an operand")
+    if array.dtype == FLOAT64 and is_literal(data):
+        return _literal(data, FLOAT32)
+    return array.astype(_native(array.dtype), copy=False)
+
+
+def _literal(data: Any, dtype: DType) -> Array:
+    try:
+        with np.errstate(over="ignore"):
+            return np.asarray(data, dtype)
+    except (OverflowError, ValueError, TypeError) as error:
+        raise InputError(f"a number does not fit the type {dtype}: {error}; cast to a wider type") from None
+
+
+def converted(data: Tensor, dtype: DType) -> Operand:
+    found = tensor(data)
+    if found.dtype == dtype:
+        return found
+    return _literal(data, dtype) if is_literal(data) else Converted(found, dtype)
+
+
+def _level(dtype: DType) -> int:
+    return 2 if is_float(dtype) else int(dtype != BOOL)
+
+
+def promote(a: DType, b: DType) -> DType:
+    """As the array API standard says; across kinds, the type of the higher kind, as in PyTorch."""
+    if a == b or _level(a) != _level(b):
+        return max(a, b, key=_level)
+    if is_float(a) and a.itemsize == b.itemsize:
+        return FLOAT32
+    return max(a, b, key=lambda dtype: dtype.itemsize) if is_float(a) else np.promote_types(a, b)
+
+
+def common(*items: Tensor, at_least: DType = BOOL) -> list[Operand]:
+    """All in one type, which is `at_least` if theirs is of a lower kind.
+
+    Python's numbers and lists, and open sizes, take the type of the tensors beside them, unless of a higher kind.
+    """
+    found = [tensor(item) for item in items]
+    weak = [is_literal(item) or isinstance(item, Extent) for item in items]
+    dtype = reduce(promote, (x.dtype for x, is_weak in zip(found, weak, strict=True) if not is_weak), BOOL)
+    dtype = max(dtype, *(x.dtype for x, is_weak in zip(found, weak, strict=True) if is_weak), at_least, key=_level)
+    return [converted(item if is_literal(item) else x, dtype) for item, x in zip(items, found, strict=True)]
+
+
+def floating(x: Tensor) -> Operand:
+    return common(x, at_least=FLOAT32)[0]
+
+
+def numeric(x: Tensor) -> Operand:
+    return common(x, at_least=INT64)[0]
+
+
+def integer(value: Any, what: str) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise InputError(f"{what} must be an integer, but is {value!r}")
+
+
+def integers(values: Any, what: str) -> tuple[int, ...]:
+    """One integer or several."""
+    several = isinstance(values, Iterable) and not isinstance(values, Symbolic | str) and getattr(values, "ndim", 1)
+    return tuple(integer(value, what) for value in (values if several else [values]))
+
+
+def optional_integers(values: Any, what: str) -> tuple[int, ...] | None:
+    return None if values is None else integers(values, what)
+
+
+def per_axis(values: Any, count: int, what: str) -> tuple[int, ...]:
+    found = integers(values, what)
+    if len(found) not in (1, count):
+        raise InputError(f"{what} must be one integer or one for each of {count} axes, but is {values!r}")
+    return found * (count // len(found))
+
+
+def real(value: Any, what: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise InputError(f"{what} must be a number, but is {value!r}")
+    return float(value)

@@ -1,0 +1,228 @@
+"""The operations of a graph that is being built, and the tensors that they yield."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from convflow.errors import InputError
+from convflow.frontend.extents import Extent, operators
+from convflow.ir.dtypes import BOOL, DType
+from convflow.ir.graph import Node, Region, TensorInfo, Value
+
+if TYPE_CHECKING:
+    from convflow.frontend.graph import Graph
+
+
+def _method(function: str) -> Callable[..., Any]:
+    def method(self: Symbolic, *args: Any, **options: Any) -> Any:
+        return getattr(operators(), function)(self, *args, **options)
+
+    return method
+
+
+def _both_ways(function: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    return _method(function), lambda self, other: getattr(operators(), function)(other, self)
+
+
+class Symbolic:
+    """Whatever stands for a tensor of a graph. Python's operators on it add operations to that graph."""
+
+    __array_ufunc__ = None  # so that `array + output` comes here rather than to NumPy
+
+    def _as_output(self) -> Output:
+        raise NotImplementedError
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("pow")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("bitwise_left_shift")
+    __rshift__, __rrshift__ = _both_ways("bitwise_right_shift")
+    __lt__, __gt__ = _method("less"), _method("greater")
+    __le__, __ge__ = _method("less_equal"), _method("greater_equal")
+    __neg__, __pos__ = _method("negative"), _method("positive")
+    __abs__, __invert__ = _method("abs"), _method("bitwise_invert")
+    __getitem__ = _method("getitem")
+
+    # NumPy's commonest methods, so that a function of arrays can be traced as it stands.
+    astype, squeeze, clip = _method("astype"), _method("squeeze"), _method("clip")
+    sum, prod, mean, max, min = map(_method, ("sum", "prod", "mean", "max", "min"))
+    argmax, argmin, all, any = map(_method, ("argmax", "argmin", "all", "any"))
+
+    def std(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+        return operators().std(self, axis, correction=ddof, keepdims=keepdims)
+
+    def var(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+        return operators().var(self, axis, correction=ddof, keepdims=keepdims)
+
+    def reshape(self, *shape: Any) -> Any:
+        return operators().reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return operators().permute_dims(self, (axes[0] if len(axes) == 1 else axes) or None)
+
+    T = property(transpose)
+    mT = property(_method("matrix_transpose"))  # noqa: N815 (the standard's name)
+
+    def _known_shape(self, purpose: str) -> tuple[int | Extent, ...]:
+        output = self._as_output()
+        if output.shape is None:
+            raise InputError(f"{purpose} needs the rank of {output.name!r}, which only a run will tell; declare it")
+        return output.shape
+
+    def __len__(self) -> int:
+        if not (shape := self._known_shape("len()")):
+            raise InputError(f"{self._as_output().name!r} is a scalar, so it has no length")
+        return int(shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise InputError("a tensor of a graph cannot be changed in place; make a new one with cf.where or cf.concat")
+
+    def _has_no_value(self, *args: Any, **options: Any) -> Any:
+        raise InputError(
+            f"{self._as_output().name!r} has no value until its graph runs, so neither Python nor NumPy can read it; "
+            "use convflow's operators on it, and cf.where, cf.cond or cf.while_loop to decide on it"
+        )
+
+    __bool__ = __int__ = __float__ = __array__ = _has_no_value
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return sys.modules["convflow"]
+
+
+@dataclass(eq=False, repr=False)
+class Operation:
+    """A node of a graph. Two are equal only if they are the same node."""
+
+    graph: Graph
+    name: str
+    type: str
+    inputs: tuple[Output, ...]
+    _node: Node | None
+    _region: Region
+    outputs: tuple[Output, ...] = ()
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    def __repr__(self) -> str:
+        return f"<Operation {self.name!r} of type {self.type}>"
+
+
+@dataclass(eq=False, repr=False)
+class Output(Symbolic):
+    """Result number `index` of the operation `op`."""
+
+    op: Operation
+    index: int
+    dtype: DType
+    _value: Value
+
+    def _as_output(self) -> Output:
+        return self
+
+    @property
+    def name(self) -> str:
+        return self._value.name
+
+    @property
+    def graph(self) -> Graph:
+        return self.op.graph
+
+    @property
+    def operation(self) -> Operation:
+        return self.op
+
+    @property
+    def shape(self) -> tuple[int | Extent, ...] | None:
+        """Numbers, and stand-ins for the sizes that are open. None if even the rank is."""
+        shape = self.graph._shadow.shape(self._value)
+        if shape is None:
+            return None
+        return tuple(size if isinstance(size, int) else Extent.of(self, axis, size) for axis, size in enumerate(shape))
+
+    @property
+    def ndim(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def size(self) -> int | Extent | None:
+        shape: Any = self.shape
+        return None if shape is None else math.prod(shape)
+
+    @property
+    def _info(self) -> TensorInfo:
+        shape = self.shape
+        named = None if shape is None else tuple(size if isinstance(size, int) else str(size) for size in shape)
+        return TensorInfo(self.name, self.dtype, named)
+
+    def __hash__(self) -> int:
+        return hash((self.op, self.index))
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare("equal", other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare("not_equal", other)
+
+    def _compare(self, function: str, other: object) -> Any:
+        if isinstance(other, Symbolic):
+            return _Comparison(function, self, other)
+        if isinstance(other, numbers.Number | np.ndarray | np.generic | list | Extent):
+            return getattr(operators(), function)(self, other)
+        return NotImplemented
+
+    def __repr__(self) -> str:
+        return f"<Output {self.name!r}: {self._info.describe()}>"
+
+
+class Deferred(Symbolic):
+    """Stands for one output, and has its attributes."""
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute not in ("name", "op", "index", "graph", "dtype", "shape", "ndim", "size"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {attribute!r}")
+        return getattr(self._as_output(), attribute)
+
+
+class _Comparison(Deferred):
+    """`a == b` of two outputs: to Python, whether they are the same output; to an operator, the elementwise result."""
+
+    dtype = BOOL
+
+    def __init__(self, function: str, left: Output, right: Symbolic) -> None:
+        self._function, self._left, self._right = function, left, right
+        self._output: Output | None = None
+
+    def _as_output(self) -> Output:
+        if self._output is None:
+            self._output = getattr(operators(), self._function)(self._left, self._right)
+        return self._output
+
+    def __bool__(self) -> bool:
+        if self._left.graph._shadow.tracing:  # there the user is thinking of arrays
+            self._has_no_value()
+        same = self._left is (self._right._as_output() if isinstance(self._right, Deferred) else self._right)
+        return same == (self._function == "equal")

@@ -1,0 +1,65 @@
+"""The shapes of a graph that is still being built.
+
+Each node is expanded once as it is added, only to learn its shapes and to raise its errors where the user made them.
+Nothing that is built here runs.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import DType
+from convflow.ir.graph import Node, TensorType, Value
+from convflow.ir.sizes import Dim, Shape, Symbol
+from convflow.ops.builder import Builder
+from convflow.ops.expansion import expand_nodes
+from convflow.ops.facts import Undetermined
+
+
+class Shadow:
+    """`examples` holds the sizes of the call that `cf.jit` is tracing; `tracing` says whether there is one."""
+
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.tracing = False
+        self.examples: dict[Symbol, int] = {}
+        self._symbols: dict[str, Symbol] = {}
+
+    def declare(self, value: Value, dtype: DType, shape: Sequence[int | str] | None) -> None:
+        """Sizes of one name are taken to be equal. "?" is a size of its own."""
+        if shape is not None:
+            self.builder.expanded[value] = Value(TensorType(dtype, tuple(map(self._size, shape))))
+
+    def _size(self, size: int | str) -> Dim:
+        # The builder does not own these symbols, so a check in code that may never run teaches it nothing of them.
+        if isinstance(size, int):
+            return size
+        return (Symbol(size) if size == "?" else self._symbols.setdefault(size, Symbol(size))).size
+
+    def expand(self, node: Node) -> None:
+        """The outputs' shapes stay unknown if they depend on a rank or a number that only a run will give."""
+        if any(value not in self.builder.expanded and value.known is None for value in node.reads()):
+            return
+        while True:
+            try:
+                with self.builder.region():
+                    return expand_nodes([node])
+            except Undetermined as undetermined:
+                if not self.pin(undetermined.causes):
+                    return None
+
+    def shape(self, value: Value) -> Shape | None:
+        typed = self.builder.expanded.get(value)
+        return None if typed is None else typed.shape
+
+    def pin(self, causes: Iterable[Value | Symbol]) -> bool:
+        """Fix sizes at their values in the call being traced, and say whether that fixed any."""
+        still_open = [cause for cause in causes if isinstance(cause, Symbol) and cause in self.examples]
+        for symbol in still_open:
+            symbol.alias = self.examples.pop(symbol)
+        return bool(still_open)
+
+    def number(self, size: Dim) -> int | None:
+        """A size's value, by pinning what it depends on; None if only a run can tell."""
+        self.pin(sizes.symbols_of([sizes.resolve(size)]))
+        size = sizes.resolve(size)
+        return size if isinstance(size, int) else None
