@@ -19,6 +19,8 @@ pytestmark = pytest.mark.usefixtures("every_cpu")
 SIZES = st.sampled_from([1, 1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 65])
 SHAPES = st.lists(SIZES, min_size=1, max_size=3)
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, 1e-42, 1e30, -1e30, np.inf, -np.inf, np.nan]
+UNARY = ["exp", "expm1", "log", "log1p", "log2", "log10", "sigmoid", "erf", "sqrt"]
+UNARY += [f"{arc}{name}{hyperbolic}" for arc in ("", "a") for name in ("sin", "cos", "tan") for hyperbolic in ("", "h")]
 
 
 def test_every_function_has_code():
@@ -26,7 +28,7 @@ def test_every_function_has_code():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "sqrt"])
+@pytest.mark.parametrize("name", UNARY)
 def test_vector_maths_is_within_four_units_in_the_last_place(name, dtype):
     sizes = np.geomspace(1e-38, 1e38, 20001)
     x = np.concatenate([sizes, -sizes, np.linspace(-6, 6, 40001), np.linspace(-100, 100, 20001), SPECIAL]).astype(dtype)
@@ -41,11 +43,13 @@ def test_vector_maths_is_within_four_units_in_the_last_place(name, dtype):
     assert excess.max() <= 0, x[finite][excess.argmax()]
 
 
-@pytest.mark.parametrize("name", ["power", "maximum", "minimum", "remainder", "fmod", "divide"])
+@pytest.mark.parametrize(
+    "name", ["power", "maximum", "minimum", "remainder", "fmod", "divide", "atan2", "copysign", "hypot", "logaddexp"]
+)
 def test_binary_functions_on_special_values(name):
     a, b = (grid.astype(np.float32) for grid in np.meshgrid(SPECIAL, SPECIAL))
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(run_built(ew.FUNCTIONS[name], a, b)[0], getattr(np, name)(a, b), rtol=3e-7)
+        np.testing.assert_allclose(run_built(getattr(ew, name), a, b)[0], getattr(np, name)(a, b), rtol=3e-7)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.uint64])

@@ -1,7 +1,7 @@
 """Transcendental functions on vectors.
 
 In float32 each is within 4 units in the last place, and NaN and the infinities behave as in C, except that
-`exp` returns 0 for a result below the least normal number. In float64, `erf`, `sin`, `cos` and `power` call
+`exp` returns 0 for a result below the least normal number. In float64, `erf`, `sin`, `cos`, `tan` and `power` call
 the C library for each lane.
 """
 
@@ -17,10 +17,11 @@ class _Format(NamedTuple):
     bias: int
     exp_terms: int
     log_terms: int
+    atan_terms: int
     ln2_high: float  # short enough that its product with an exponent is exact
 
 
-_FORMATS = {32: _Format(23, 127, 7, 5, 0.693359375), 64: _Format(52, 1023, 13, 11, 0.6931471803691238)}
+_FORMATS = {32: _Format(23, 127, 7, 5, 9, 0.693359375), 64: _Format(52, 1023, 13, 11, 20, 0.6931471803691238)}
 _LN2_LOW = {32: math.log(2) - 0.693359375, 64: 1.9082149292705877e-10}
 
 # Weighted minimax fits of erf(x) / x in x^2 on [0, 1], and of log(erfc(x)) in x - 1 on [1, 4].
@@ -108,7 +109,8 @@ def sigmoid(x: Reg) -> Reg:
     return 1 / (exp(-x) + 1)
 
 
-def log(x: Reg) -> Reg:
+def _log_parts(x: Reg) -> tuple[Reg, Reg]:
+    """`(n, log(m))` with `x = 2^n * m`."""
     code, form, integer = x.code, _FORMATS[x.type.bits], x.type.holding("i")
     tiny = x < 2.0 ** (1 - form.bias)
     bits = code.select(tiny, x * 2.0**form.fraction_bits, x).bits_as(integer)
@@ -120,9 +122,27 @@ def log(x: Reg) -> Reg:
     tail = square * _polynomial(square, [2 / (2 * n + 1) for n in range(1, form.log_terms)])
     count = exponent.to(I32).to(x.type)
     count = code.select(tiny, count - form.fraction_bits, count)
-    result = code.multiply_add(count, _LN2_LOW[x.type.bits], code.multiply_add(ratio, tail - above_one, above_one))
-    result = code.select(x < math.inf, code.multiply_add(count, form.ln2_high, result), x)
+    return count, code.multiply_add(ratio, tail - above_one, above_one)
+
+
+def _logarithm(x: Reg, of_e: float, of_two_high: float, of_two_low: float) -> Reg:
+    """In the base in which e and 2 have these logarithms."""
+    code, (count, rest) = x.code, _log_parts(x)
+    result = code.multiply_add(count, of_two_low, rest if of_e == 1 else rest * of_e)
+    result = code.select(x < math.inf, code.multiply_add(count, of_two_high, result), x)
     return code.select(x < 0, math.nan, code.select(x.eq(0), -math.inf, result))
+
+
+def log(x: Reg) -> Reg:
+    return _logarithm(x, 1, _FORMATS[x.type.bits].ln2_high, _LN2_LOW[x.type.bits])
+
+
+def log2(x: Reg) -> Reg:
+    return _logarithm(x, math.log2(math.e), 1, 0)
+
+
+def log10(x: Reg) -> Reg:
+    return _logarithm(x, math.log10(math.e), 0.301025390625, 4.605038981195214e-06)
 
 
 def log1p(x: Reg) -> Reg:
@@ -183,3 +203,81 @@ def power(x: Reg, y: Reg) -> Reg:
     result = code.select(odd, code.intrinsic("copysign", size, x), size)
     result = code.select((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
     return code.select(y.eq(0) | x.eq(1), 1, result)
+
+
+def copysign(size: Reg, sign: Reg) -> Reg:
+    return size.code.intrinsic("copysign", size, sign)
+
+
+def _sqrt(x: Reg) -> Reg:
+    return x.code.intrinsic("sqrt", x)
+
+
+def tan(x: Reg) -> Reg:
+    return sin(x) / cos(x)
+
+
+def atan2(y: Reg, x: Reg) -> Reg:
+    code, rise, run = x.code, abs(y), abs(x)
+    steep = rise > run
+    slope = code.select(steep, run, rise) / code.select(steep, rise, run)
+    slope = code.select(rise.eq(run), rise.ne(0).to(x.type), slope)  # two zeros, or two infinities
+    # Turning back by an eighth leaves a slope of at most tan(pi / 8), where the series is short.
+    turned = slope > math.tan(math.pi / 8)
+    rest = code.select(turned, (slope - 1) / (slope + 1), slope)
+    terms = [(-1) ** n / (2 * n + 1) for n in range(1, _FORMATS[x.type.bits].atan_terms)]
+    square = rest * rest
+    angle = code.multiply_add(rest * square, _polynomial(square, terms), rest)
+    angle = code.select(turned, angle + math.pi / 4, angle)
+    angle = code.select(steep, math.pi / 2 - angle, angle)
+    return copysign(code.select(x.bits_as(x.type.holding("i")) < 0, math.pi - angle, angle), y)
+
+
+def atan(x: Reg) -> Reg:
+    return atan2(x, x.code.constant(x.type, 1))
+
+
+def asin(x: Reg) -> Reg:
+    return atan2(x, _sqrt((1 - x) * (x + 1)))
+
+
+def acos(x: Reg) -> Reg:
+    return atan2(_sqrt((1 - x) * (x + 1)), x)
+
+
+def _half_exp(size: Reg) -> Reg:
+    """Finite for a little longer than `exp` is."""
+    exponent, fraction = _exp_parts(_clamp(size, 0, (_FORMATS[size.type.bits].bias + 3) * math.log(2)))
+    return _scaled(fraction + 1, exponent - 1)
+
+
+def sinh(x: Reg) -> Reg:
+    size = abs(x)
+    grown = _bounded_expm1(size)
+    return copysign(x.code.select(size > 30, _half_exp(size), (grown + grown / (grown + 1)) * 0.5), x)
+
+
+def cosh(x: Reg) -> Reg:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+def _area(size: Reg, above_one: Reg) -> Reg:
+    """`log(1 + above_one)`, or `log(2 * size)` where they agree and the first might overflow."""
+    huge = size > 2.0**28
+    result = log1p(size.code.select(huge, size - 1, above_one))
+    return size.code.select(huge, result + math.log(2), result)
+
+
+def asinh(x: Reg) -> Reg:
+    size, square = abs(x), x * x
+    return copysign(_area(size, size + square / (_sqrt(square + 1) + 1)), x)
+
+
+def acosh(x: Reg) -> Reg:
+    return x.code.select(x < 1, math.nan, _area(x, x - 1 + _sqrt((x - 1) * (x + 1))))
+
+
+def atanh(x: Reg) -> Reg:
+    size = abs(x)
+    return copysign(log1p(size * 2 / (1 - size)) * 0.5, x)

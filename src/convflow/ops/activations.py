@@ -1,5 +1,7 @@
 """Activations that are a few elementwise functions."""
 
+import math
+
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops.elementwise import Operand
@@ -13,6 +15,7 @@ def leaky_relu(x: Value, slope: Operand) -> Value:
     return ew.where(ew.less(x, 0), ew.multiply(x, slope), x)
 
 
+@ew.rounded_once
 def softplus(x: Value) -> Value:
     # log(1 + exp(x)), in a form that cannot overflow
     return ew.add(relu(x), ew.log1p(ew.exp(ew.negative(ew.absolute(x)))))
@@ -22,3 +25,60 @@ def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
     """Where the limits cross, `high` wins."""
     x = x if low is None else ew.maximum(x, low)
     return x if high is None else ew.minimum(x, high)
+
+
+@ew.rounded_once
+def softsign(x: Value) -> Value:
+    return ew.divide(x, ew.add(ew.absolute(x), 1))
+
+
+@ew.rounded_once
+def gelu(x: Value, approximate: bool = False) -> Value:
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        slope = 2 * math.sqrt(2 / math.pi)
+        return ew.multiply(
+            x, ew.sigmoid(ew.multiply(x, ew.add(ew.multiply(ew.multiply(x, x), 0.044715 * slope), slope)))
+        )
+    return ew.multiply(ew.multiply(x, 0.5), ew.add(ew.erf(ew.multiply(x, math.sqrt(0.5))), 1))
+
+
+@ew.rounded_once
+def silu(x: Value, alpha: float = 1.0) -> Value:
+    return ew.multiply(x, ew.sigmoid(ew.multiply(x, alpha)))
+
+
+@ew.rounded_once
+def mish(x: Value) -> Value:
+    # tanh(softplus(x)) is n / (n + 2) with n = e^x * (e^x + 2), and is 1 to every digit beyond 20
+    power = ew.exp(ew.minimum(x, 20))
+    grown = ew.multiply(power, ew.add(power, 2))
+    return ew.multiply(x, ew.divide(grown, ew.add(grown, 2)))
+
+
+@ew.rounded_once
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    return ew.where(ew.less(0, x), x, ew.multiply(ew.expm1(x), alpha))
+
+
+@ew.rounded_once
+def selu(x: Value, alpha: float = 1.6732632423543772, scale: float = 1.0507009873554805) -> Value:
+    return ew.multiply(elu(x, alpha), scale)
+
+
+@ew.rounded_once
+def celu(x: Value, alpha: float = 1.0) -> Value:
+    return ew.where(ew.less(0, x), x, ew.multiply(ew.expm1(ew.divide(x, alpha)), alpha))
+
+
+@ew.rounded_once
+def hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
+    return clip(ew.add(ew.multiply(x, alpha), beta), 0, 1)
+
+
+@ew.rounded_once
+def hard_swish(x: Value) -> Value:
+    return ew.multiply(x, hard_sigmoid(x))
+
+
+def thresholded_relu(x: Value, threshold: float = 1.0) -> Value:
+    return ew.where(ew.less(threshold, x), x, 0)

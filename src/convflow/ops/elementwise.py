@@ -1,10 +1,11 @@
 """Functions applied to each element. Operands have one shape: broadcasting is a view made beforehand."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from convflow.ops.views import broadcast_shapes, broadcast_to, stretch
 Operand = Value | Size | float
 """Numbers and sizes take the type of the tensors beside them."""
 
+_Rest = ParamSpec("_Rest")
 _FLOATS, _NUMBERS, _INTEGERS, _BITS, _ALL = "f", "fiu", "iu", "biu", "bfiu"
 
 
@@ -148,6 +150,19 @@ sigmoid = _define("sigmoid", _FLOATS, lambda x: 1 / (1 + np.exp(-x)), cost=22)
 erf = _define("erf", _FLOATS, _erf, cost=35)
 sin = _define("sin", _FLOATS, np.sin, cost=30)
 cos = _define("cos", _FLOATS, np.cos, cost=30)
+tan = _define("tan", _FLOATS, np.tan, cost=60)
+asin = _define("asin", _FLOATS, np.arcsin, cost=45)
+acos = _define("acos", _FLOATS, np.arccos, cost=45)
+atan = _define("atan", _FLOATS, np.arctan, cost=35)
+atan2 = _define("atan2", _FLOATS, np.arctan2, cost=35)
+sinh = _define("sinh", _FLOATS, np.sinh, cost=45)
+cosh = _define("cosh", _FLOATS, np.cosh, cost=25)
+asinh = _define("asinh", _FLOATS, np.arcsinh, cost=50)
+acosh = _define("acosh", _FLOATS, np.arccosh, cost=45)
+atanh = _define("atanh", _FLOATS, np.arctanh, cost=40)
+log2 = _define("log2", _FLOATS, np.log2, cost=25)
+log10 = _define("log10", _FLOATS, np.log10, cost=25)
+copysign = _define("copysign", _FLOATS, np.copysign)
 equal = _define("equal", _ALL, np.equal, on_sizes=sizes.equal, result=BOOL)
 less = _define("less", _ALL, np.less, on_sizes=sizes.less, result=BOOL)
 less_equal = _define("less_equal", _ALL, np.less_equal, on_sizes=lambda a, b: sizes.at_least(b, a), result=BOOL)
@@ -182,3 +197,60 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 def full(shape: Sequence[Dim], fill: Operand, dtype: DType) -> Value:
     return broadcast_to(as_value(fill, dtype), shape)
+
+
+def widened(x: Value) -> Value:
+    """In the type that arithmetic on it is done in."""
+    return cast(x, compute_dtype(x.dtype))
+
+
+def rounded_once(
+    function: Callable[Concatenate[Value, _Rest], Value],
+) -> Callable[Concatenate[Value, _Rest], Value]:
+    """Make a function of several steps take its first operand widened, and round only its result."""
+
+    @functools.wraps(function)
+    def wrapper(x: Value, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> Value:
+        return cast(function(widened(x), *args, **kwargs), x.dtype)
+
+    return wrapper
+
+
+def isnan(x: Value) -> Value:
+    return not_equal(x, x)
+
+
+def isinf(x: Value) -> Value:
+    return equal(absolute(x), math.inf) if is_float(x.dtype) else full(x.shape, False, BOOL)
+
+
+def isfinite(x: Value) -> Value:
+    return less(absolute(x), math.inf) if is_float(x.dtype) else full(x.shape, True, BOOL)
+
+
+def trunc(x: Value) -> Value:
+    return where(less(x, 0), ceil(x), floor(x)) if is_float(x.dtype) else x
+
+
+def sign(x: Value) -> Value:
+    """A NaN stays."""
+    one = as_value(1, x.dtype)
+    return where(less(0, x), one, x if x.dtype.kind in "bu" else where(less(x, 0), -1, x))
+
+
+def hypot(a: Operand, b: Operand) -> Value:
+    values = _as_values([a, b])
+    dtype = same_dtype(*values)
+    x, y = (absolute(widened(value)) for value in values)
+    larger = maximum(x, y)
+    ratio = divide(minimum(x, y), where(equal(larger, 0), 1, larger))  # the squares themselves might overflow
+    length = multiply(larger, sqrt(add(multiply(ratio, ratio), 1)))
+    return cast(where(bitwise_or(isinf(x), isinf(y)), math.inf, length), dtype)
+
+
+def logaddexp(a: Operand, b: Operand) -> Value:
+    values = _as_values([a, b])
+    dtype = same_dtype(*values)
+    x, y = map(widened, values)
+    gap = where(equal(x, y), 0, absolute(subtract(x, y)))  # equal infinities have no difference
+    return cast(add(maximum(x, y), log1p(exp(negative(gap)))), dtype)

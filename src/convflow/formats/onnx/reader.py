@@ -1,22 +1,30 @@
 """From an ONNX file to a source graph."""
 
+import copy
 import graphlib
+import itertools
 from collections import ChainMap
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, defs
+from onnx import AttributeProto
 
 from convflow.errors import ModelError
 from convflow.formats.onnx import operators  # noqa: F401 (fills the registry)
 from convflow.formats.onnx.registry import OnnxNode
+from convflow.formats.onnx.schemas import Schema, schema_of
 from convflow.formats.onnx.tensors import TensorReader, info_of
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import Node, Origin, Region, SourceGraph, TensorInfo, Value
+
+_MAX_CALL_DEPTH, _MAX_CALLS = 64, 100_000
+_FunctionKey = tuple[str, str, str]
 
 
 def read_model(data: bytes, folder: Path | None) -> tuple[SourceGraph, list[Array]]:
@@ -30,7 +38,8 @@ def read_model(data: bytes, folder: Path | None) -> tuple[SourceGraph, list[Arra
         raise ModelError(
             "it has no ONNX graph with outputs and an opset, so it may be cut short; download or export it again"
         )
-    reader = _Reader({_domain(entry.domain): entry.version for entry in model.opset_import}, TensorReader(folder))
+    functions = {(_domain(entry.domain), entry.name, entry.overload): entry for entry in model.functions}
+    reader = _Reader(_opsets(model), TensorReader(folder), functions)
     tensors: ChainMap[str, Value] = ChainMap()
     region = reader.region(model.graph, tensors)
     declared = {
@@ -53,42 +62,33 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-class _Schema(NamedTuple):
-    attribute_types: dict[str, int]
-    optional_inputs: frozenset[int]
-    least_inputs: int
+def _opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in proto.opset_import}
 
 
-@cache
-def _schema(op_type: str, opset: int, domain: str) -> _Schema | None:
-    try:
-        schema = defs.get_schema(op_type, opset, domain)
-    except (defs.SchemaError, TypeError):
-        return None
-    optional = (
-        index
-        for index, entry in enumerate(schema.inputs)
-        if entry.option == defs.OpSchema.FormalParameterOption.Optional
-    )
-    return _Schema(
-        {name: cast(int, entry.type) for name, entry in schema.attributes.items()},
-        frozenset(optional),
-        schema.min_input,
-    )
+class _Argument(NamedTuple):
+    """An attribute as it was written, and as it was read."""
+
+    proto: AttributeProto
+    value: Any
 
 
-def _defect(proto: onnx.NodeProto, schema: _Schema) -> str | None:
-    for attribute in proto.attribute:
-        if int(schema.attribute_types.get(attribute.name, attribute.type)) != attribute.type:
-            return f"its attribute {attribute.name!r} has the wrong type"
-    names = [*proto.input, *[""] * (schema.least_inputs - len(proto.input))]
-    missing = [index for index, name in enumerate(names) if not name and index not in schema.optional_inputs]
-    return f"its input {missing[0]} is missing" if missing else None
-
-
+@dataclass(frozen=True)
 class _Reader:
-    def __init__(self, opsets: dict[str, int], tensors: TensorReader) -> None:
-        self.opsets, self.tensors = opsets, tensors
+    """Reads the main graph or, with the fields from `callers` on, the body of a function for one call.
+
+    `absent` are the inputs that the call leaves out. Nodes of a standard function are `blamed` on their caller.
+    """
+
+    opsets: dict[str, int]
+    tensors: TensorReader
+    functions: dict[_FunctionKey, onnx.FunctionProto]
+    inlined: Iterator[int] = field(default_factory=itertools.count)
+    callers: tuple[_FunctionKey, ...] = ()
+    prefix: str = ""
+    arguments: dict[str, _Argument] = field(default_factory=dict)
+    absent: frozenset[str] = frozenset()
+    blamed: Origin | None = None
 
     def region(self, graph: onnx.GraphProto, scope: ChainMap[str, Value]) -> Region:
         """Fills the innermost map of `scope`. An initializer that is also an input counts as a constant."""
@@ -96,29 +96,107 @@ class _Reader:
         own.update((proto.name, Value.of(self.tensors.array(proto), name=proto.name)) for proto in graph.initializer)
         own.update((p.values.name, Value.of(self.dense(p), name=p.values.name)) for p in graph.sparse_initializer)
         inputs = [own.setdefault(proto.name, Value(name=proto.name)) for proto in graph.input if proto.name not in own]
-        for name in (name for proto in graph.node for name in proto.output if name):
-            if name in own:
-                raise ModelError(f"the tensor {name!r} is defined twice")
-            own[name] = Value(name=name)
-        nodes = [self.node(proto, scope) for proto in graph.node]
+        nodes = self.nodes(graph.node, scope)
         return Region(inputs, _in_order(nodes), [_lookup(scope, proto.name, "an output") for proto in graph.output])
 
-    def node(self, proto: onnx.NodeProto, scope: ChainMap[str, Value]) -> Node:
-        domain, input_names, output_names = _domain(proto.domain), list(proto.input), list(proto.output)
-        origin = Origin(proto.name or next(iter(output_names), ""), proto.op_type)
-        attributes = {attribute.name: self.attribute(attribute, scope) for attribute in proto.attribute}
+    def nodes(self, protos: Sequence[onnx.NodeProto], scope: ChainMap[str, Value]) -> list[Node]:
+        own = scope.maps[0]
+        for name in (name for proto in protos for name in proto.output if name):
+            if name in own:
+                raise ModelError(f"the tensor {name!r} is defined twice")
+            own[name] = Value(name=self.prefix + name)
+        return [node for proto in protos for node in self.node(proto, scope)]
+
+    def node(self, proto: onnx.NodeProto, scope: ChainMap[str, Value]) -> list[Node]:
+        """One node, or the body of the model's own function that it calls."""
+        domain, op_type = _domain(proto.domain), proto.op_type
+        origin = self.blamed or Origin(self.prefix + (proto.name or next(iter(proto.output), "")), op_type)
+        names = ["" if name in self.absent and name not in scope else name for name in proto.input]
+        while names and not names[-1]:
+            names.pop()
+        inputs = [_lookup(scope, name, origin) if name else None for name in names]
+        outputs = [scope[name] if name else None for name in proto.output]
+        arguments = self.read_arguments(proto.attribute, scope)
         opset = self.opsets.get(domain, 1)
-        schema = _schema(proto.op_type, opset, domain)
-        while input_names and not input_names[-1]:
-            input_names.pop()
-        op = OnnxNode(
-            domain, proto.op_type, opset, attributes, input_names, output_names, schema and _defect(proto, schema)
-        )
-        node = Node(op, tuple(_lookup(scope, name, origin) for name in input_names if name), origin)
-        node.outputs = tuple(scope[name] for name in output_names if name)
-        for value in node.outputs:
-            value.producer = node
-        return node
+        if (key := (domain, op_type, proto.overload)) in self.functions:
+            return self.inline(key, origin, inputs, outputs, arguments)
+        schema = schema_of(domain, op_type, opset)
+        attributes = {name: argument.value for name, argument in arguments.items()}
+        written = [argument.proto for argument in arguments.values()]
+        output_names = [value.name if value else "" for value in outputs]
+        op = OnnxNode(domain, op_type, opset, attributes, names, output_names, schema and schema.defect(names, written))
+        if schema and schema.function_opset and not op.translation:
+            # A copy, since any part of the parsed file would keep all of it in memory.
+            call = onnx.NodeProto(op_type=op_type, domain=domain, input=names, output=output_names, attribute=written)
+            op.definition = partial(
+                replace(self, functions={}, arguments={}, blamed=origin).define, schema, call, scope
+            )
+        return [_node(op, inputs, outputs, origin)]
+
+    def read_arguments(self, protos: Iterable[AttributeProto], scope: ChainMap[str, Value]) -> dict[str, _Argument]:
+        arguments = {}
+        for proto in protos:
+            if not proto.ref_attr_name:
+                arguments[proto.name] = _Argument(proto, self.attribute(proto, scope))
+            elif passed := self.arguments.get(proto.ref_attr_name):
+                renamed = copy.copy(passed.proto)
+                renamed.name = proto.name
+                arguments[proto.name] = _Argument(renamed, passed.value)
+        return arguments
+
+    def body(
+        self,
+        function: onnx.FunctionProto,
+        inputs: Sequence[Value | None],
+        arguments: dict[str, _Argument],
+        scope: ChainMap[str, Value],
+    ) -> list[Node]:
+        """Fills the innermost map of `scope`."""
+        if len(inputs) > len(function.input):
+            raise ModelError(f"the function {function.name!r} takes {len(function.input)} inputs, not {len(inputs)}")
+        scope.update((name, value) for name, value in zip(function.input, inputs, strict=False) if value)
+        return replace(
+            self,
+            opsets=self.opsets | _opsets(function),
+            arguments=self.read_arguments(function.attribute_proto, scope) | arguments,
+            absent=frozenset(function.input).difference(scope.maps[0]),
+        ).nodes(function.node, scope)
+
+    def inline(
+        self,
+        key: _FunctionKey,
+        origin: Origin,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[Value | None],
+        arguments: dict[str, _Argument],
+    ) -> list[Node]:
+        function = self.functions[key]
+        if key in self.callers:
+            raise ModelError(f"the function {function.name!r} calls itself")
+        if len(self.callers) > _MAX_CALL_DEPTH or next(self.inlined) > _MAX_CALLS:
+            raise ModelError(f"its functions nest over {_MAX_CALL_DEPTH} deep or make over {_MAX_CALLS} calls")
+        if len(outputs) > len(function.output):
+            raise ModelError(f"{origin} names {len(outputs)} outputs, but its function has {len(function.output)}")
+        scope: ChainMap[str, Value] = ChainMap()
+        inner = replace(self, callers=(*self.callers, key), prefix=f"{origin.name}/")
+        nodes = inner.body(function, inputs, arguments, scope)
+        for name, output in zip(function.output, outputs, strict=False):
+            if output:
+                op = OnnxNode("", "Identity", self.opsets.get("", 1), {}, [name], [output.name])
+                nodes.append(_node(op, [_lookup(scope, name, origin)], [output], origin))
+        return nodes
+
+    def define(
+        self, schema: Schema, call: onnx.NodeProto, outer: ChainMap[str, Value], operands: Sequence[Value]
+    ) -> Region:
+        """The body that the standard gives an operator. Graphs among its attributes may use `outer`."""
+        function = schema.body(call, operands)
+        inputs = [Value(name=name) if name else None for name in call.input]
+        scope = ChainMap({}, {name: outer[name] for name in _names_used(call) if name in outer})
+        inner = replace(self, prefix=f"{next(filter(None, call.output), '')}/")
+        nodes = inner.body(function, inputs, self.read_arguments(call.attribute, outer), scope)
+        wanted = (formal for formal, name in itertools.zip_longest(function.output, call.output) if name)
+        return Region([*filter(None, inputs)], nodes, [_lookup(scope, name, self.blamed or "") for name in wanted])
 
     def attribute(self, proto: AttributeProto, scope: ChainMap[str, Value]) -> Any:
         match proto.type:
@@ -145,6 +223,21 @@ class _Reader:
         except (ValueError, IndexError, TypeError, MemoryError) as error:
             raise ModelError(f"the sparse tensor {proto.values.name!r} is invalid: {error}") from None
         return result
+
+
+def _node(op: OnnxNode, inputs: Iterable[Value | None], outputs: Iterable[Value | None], origin: Origin) -> Node:
+    node = Node(op, tuple(filter(None, inputs)), origin, tuple(filter(None, outputs)))
+    for value in node.outputs:
+        value.producer = node
+    return node
+
+
+def _names_used(call: onnx.NodeProto) -> Iterator[str]:
+    """By the graphs among a node's attributes."""
+    for attribute in call.attribute:
+        yield from (output.name for output in attribute.g.output)
+        for node in attribute.g.node:
+            yield from (*node.input, *_names_used(node))
 
 
 def _lookup(scope: ChainMap[str, Value], name: str, user: Origin | str) -> Value:

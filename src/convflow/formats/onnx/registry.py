@@ -9,6 +9,7 @@ from convflow.errors import ModelError, UnsupportedError
 from convflow.ir.graph import Region, Value
 from convflow.ops.base import Composite
 from convflow.ops.builder import refuse
+from convflow.ops.expansion import expand_region
 
 Translate = Callable[..., Value | Sequence[Value]]
 _Translate = TypeVar("_Translate", bound=Translate)
@@ -43,7 +44,10 @@ def onnx_op(*op_types: str, since: int = 1, domain: str = "") -> Callable[[_Tran
 
 @dataclass(eq=False)
 class OnnxNode(Composite):
-    """`inputs` and `outputs` are names, empty where left out. `defect` is raised if the node turns out to be needed."""
+    """`inputs` and `outputs` are names, empty where left out. `defect` is raised if the node turns out to be needed.
+
+    An operator without a translation may have a `definition`: from its operands to a region of other operators.
+    """
 
     domain: str
     op_type: str
@@ -52,6 +56,7 @@ class OnnxNode(Composite):
     inputs: Sequence[str]
     outputs: Sequence[str]
     defect: str | None = None
+    definition: Callable[[Sequence[Value]], Region] | None = None
 
     def __repr__(self) -> str:
         return self.op_type
@@ -67,17 +72,19 @@ class OnnxNode(Composite):
 
     @property
     def unsupported(self) -> str | None:
-        if self.translation is not None:
+        if self.translation or self.definition:
             return None
         name = f"{self.domain}.{self.op_type}" if self.domain else self.op_type
         return f"{name} of opset {self.opset}" if (self.domain, self.op_type) in TRANSLATIONS else name
 
     def expand(self, *inputs: Value) -> Sequence[Value]:
         translation = self.translation
-        if translation is None:
-            raise refuse(f"the operator {self.unsupported} is not supported", kind=UnsupportedError)
         if self.defect:
             raise refuse(self.defect, kind=ModelError)
+        if translation is None:
+            if self.definition is None:
+                raise refuse(f"the operator {self.unsupported} is not supported", kind=UnsupportedError)
+            return expand_region(self.definition(inputs), inputs)
         parameters = translation.signature.parameters
         keywords = self.attributes | ({"node": self} if "node" in parameters else {})
         if unknown := [name for name in keywords if name not in parameters]:

@@ -1,13 +1,25 @@
 """Activations."""
 
+from convflow.errors import ModelError
 from convflow.formats.onnx.registry import OnnxNode, onnx_op
 from convflow.ir.graph import Value
 from convflow.ops import activations, reductions, views
 from convflow.ops import elementwise as ew
-from convflow.ops.builder import normalize_axis
+from convflow.ops.builder import normalize_axis, refuse
 
 onnx_op("Relu")(activations.relu)
 onnx_op("Softplus")(activations.softplus)
+onnx_op("Softsign")(activations.softsign)
+onnx_op("Mish")(activations.mish)
+onnx_op("HardSwish")(activations.hard_swish)
+onnx_op("Elu")(activations.elu)
+onnx_op("Celu")(activations.celu)
+onnx_op("Swish")(activations.silu)
+onnx_op("Selu")(
+    lambda x, *, alpha=1.67326319217681884765625, gamma=1.05070102214813232421875: activations.selu(x, alpha, gamma)
+)
+onnx_op("HardSigmoid")(lambda x, *, alpha=0.2, beta=0.5: activations.hard_sigmoid(x, alpha, beta))
+onnx_op("ThresholdedRelu")(lambda x, *, alpha=1.0: activations.thresholded_relu(x, alpha))
 onnx_op("Tanh")(lambda x: ew.tanh(x))
 onnx_op("Sigmoid")(lambda x: ew.sigmoid(x))
 
@@ -15,6 +27,18 @@ onnx_op("Sigmoid")(lambda x: ew.sigmoid(x))
 @onnx_op("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return activations.leaky_relu(x, alpha)
+
+
+@onnx_op("PRelu", since=7)
+def parametric_relu(x: Value, slope: Value) -> Value:
+    return activations.leaky_relu(x, views.broadcast_to(slope, x.shape))
+
+
+@onnx_op("Gelu")
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    if approximate not in ("none", "tanh"):
+        raise refuse(f"approximate must be 'none' or 'tanh', but is {approximate!r}", kind=ModelError)
+    return activations.gelu(x, approximate == "tanh")
 
 
 @onnx_op("Clip")

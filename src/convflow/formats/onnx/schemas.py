@@ -1,0 +1,75 @@
+"""What the ONNX standard says of each operator: its attributes and inputs, and its body if it is a function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, defs, helper
+
+from convflow.errors import ModelError
+from convflow.ir.graph import Value
+from convflow.ops.builder import refuse
+
+
+@dataclass(frozen=True)
+class Schema:
+    """`function_opset` is the version of the operator's body that suits the model, if it has a body."""
+
+    attribute_types: dict[str, int]
+    defaults: list[AttributeProto]
+    optional_inputs: frozenset[int]
+    least_inputs: int
+    function_opset: int | None
+    standard: Any
+
+    def defect(self, inputs: Sequence[str], attributes: Sequence[AttributeProto]) -> str | None:
+        for attribute in attributes:
+            if self.attribute_types.get(attribute.name, attribute.type) != attribute.type:
+                return f"its attribute {attribute.name!r} has the wrong type"
+        names = [*inputs, *[""] * (self.least_inputs - len(inputs))]
+        missing = [index for index, name in enumerate(names) if not name and index not in self.optional_inputs]
+        return f"its input {missing[0]} is missing" if missing else None
+
+    def body(self, node: onnx.NodeProto, operands: Sequence[Value]) -> onnx.FunctionProto:
+        """Some bodies depend on the node's attributes, and on the types and shapes of its operands."""
+        if self.function_opset in self.standard.context_dependent_function_opset_versions:
+            given = iter(operands)
+            types = [(_type_of(next(given)) if name else onnx.TypeProto()).SerializeToString() for name in node.input]
+            try:
+                data = self.standard.get_context_dependent_function_with_opset_version(
+                    self.function_opset, node.SerializeToString(), types
+                )
+            except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
+                raise refuse(f"its inputs and attributes do not fit the operator: {error}", kind=ModelError) from None
+        else:
+            data = self.standard.get_function_with_opset_version(self.function_opset)
+        function = onnx.FunctionProto.FromString(data)
+        if not function.node:
+            raise refuse("its inputs and attributes do not fit the operator", kind=ModelError)
+        function.attribute_proto.extend(self.defaults)
+        return function
+
+
+def _type_of(value: Value) -> onnx.TypeProto:
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+@cache
+def schema_of(domain: str, op_type: str, opset: int) -> Schema | None:
+    try:
+        standard: Any = defs.get_schema(op_type, opset, domain)
+    except (defs.SchemaError, TypeError):
+        return None
+    optional = defs.OpSchema.FormalParameterOption.Optional
+    bodies = [*standard.function_opset_versions, *standard.context_dependent_function_opset_versions]
+    return Schema(
+        {name: int(entry.type) for name, entry in standard.attributes.items()},
+        [entry.default_value for entry in standard.attributes.values() if entry.default_value.name],
+        frozenset(index for index, entry in enumerate(standard.inputs) if entry.option == optional),
+        standard.min_input,
+        max((version for version in bodies if version <= opset), default=min(bodies, default=None)),
+        standard,
+    )
