@@ -10,11 +10,13 @@ import convflow as cf
 
 @pytest.mark.parametrize("name", cases())
 def test_node(name, guard_pages):
-    if reason_for(name):
-        with pytest.raises(cf.UnsupportedError):
-            check(cases()[name])
-    else:
+    try:
         check(cases()[name])
+    except cf.UnsupportedError:
+        if not reason_for(name):
+            raise
+    else:
+        assert not reason_for(name), "it passes, so take it off the list"
 
 
 def test_every_listed_pattern_names_a_case():
