@@ -12,11 +12,12 @@ from convflow.codegen.slots import assign_slots
 from convflow.codegen.table import Table
 from convflow.codegen.walker import walker_function
 from convflow.errors import IndexRangeError
-from convflow.ir.dtypes import Array
+from convflow.ir.dtypes import Array, dtype_name, is_handle
 from convflow.ir.executable import (
     ALIGNMENT,
     Argument,
     Executable,
+    HostCallInfo,
     InputPort,
     LaunchInfo,
     Message,
@@ -30,6 +31,7 @@ from convflow.ir.plan import (
     Assign,
     BindSizes,
     Branch,
+    CallHost,
     Contract,
     Kernel,
     Loops,
@@ -61,6 +63,7 @@ class _Assembler:
         self.functions: dict[Function, int] = {}
         self.messages: list[Message] = []
         self.launches: list[LaunchInfo] = []
+        self.host_calls: list[HostCallInfo] = []
         self.most_arguments = 0
 
     def new_slot(self) -> int:
@@ -76,7 +79,7 @@ class _Assembler:
             inputs.append(InputPort(self.addresses[buffer], open_sizes))
         self.run(self.plan.steps)
         outputs = [
-            OutputPort(self.addresses[buffer], buffer.dtype.name, [table.size(size) for size in shape])
+            OutputPort(self.addresses[buffer], dtype_name(buffer.element), [table.size(size) for size in shape])
             for buffer, shape in self.plan.outputs
         ]
         table.emit(Opcode.FINISH)
@@ -97,6 +100,8 @@ class _Assembler:
             outputs=outputs,
             messages=self.messages,
             launches=self.launches,
+            host_calls=self.host_calls,
+            uses_handles=any(is_handle(buffer.element) for buffer, _ in (*self.plan.inputs, *self.plan.outputs)),
         )
 
     def constants(self) -> Array:
@@ -127,6 +132,8 @@ class _Assembler:
                 case BindSizes():
                     for index, symbol in enumerate(step.symbols):
                         table.emit(Opcode.LOAD, table.symbol(symbol), *self.operand(Address(step.buffer, index)))
+                case CallHost():
+                    self.call_host(step)
                 case Assign():
                     self.assign(step)
                 case Verify(check):
@@ -161,6 +168,27 @@ class _Assembler:
                 table.emit(Opcode.COPY, sources[index], source)
         for target, source in zip(targets, sources, strict=True):
             table.emit(Opcode.COPY, target, source)
+
+    def call_host(self, step: CallHost) -> None:
+        table = self.table
+        binds = [table.symbol(symbol) for symbol in step.symbols]
+        operands = [
+            (
+                dtype_name(type.dtype),
+                *self.operand(Address(place.buffer, place.affine.offset)),
+                [*map(table.size, type.shape)],
+            )
+            for type, place in step.operands
+        ]
+        results = [
+            (dtype_name(type.dtype), self.addresses[buffer], [*map(table.size, type.shape)])
+            for type, buffer in step.results
+        ]
+        table.emit(Opcode.HOST, len(self.host_calls))
+        self.host_calls.append(
+            HostCallInfo(step.function, step.attributes, len(self.launches), operands, results, binds)
+        )
+        self.launches.append(LaunchInfo(step.origin.name, step.origin.op_type, [step.origin.name], native=False))
 
     def message(self, message: Message) -> int:
         self.messages.append(message)

@@ -67,6 +67,8 @@ class _Walker:
                     self.stop(Status.NEEDS_MEMORY, here)
             case Opcode.FAIL:
                 self.stop(Status.FAILED, here)
+            case Opcode.HOST:
+                self.stop(Status.NEEDS_HOST, here)
             case Opcode.FINISH:
                 self.stop(Status.FINISHED, here)
             case Opcode.JUMP_IF_ZERO:

@@ -1,12 +1,14 @@
 """From what users pass in to arrays that generated code may read."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.ir.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
+from convflow.host.containers import Tensors
+from convflow.ir.dtypes import FLOAT32, FLOAT64, STRING, Array, DType, is_float
 from convflow.ir.graph import TensorInfo
 
 
@@ -29,8 +31,12 @@ def is_literal(data: Any) -> bool:
 
 def feed(data: Any, info: TensorInfo) -> Array:
     """Dense and aligned, with the input's type and fixed sizes."""
+    if info.container:
+        return _boxed(data, info)
     array = data if type(data) is np.ndarray else as_array(data, f"input {info.name!r}")
-    if info.dtype is None:
+    if array.dtype.kind in "OSUT" and (info.dtype is None or info.dtype == STRING):
+        array = _strings(array if array is data else np.array(data, STRING), info.name)
+    elif info.dtype is None:
         literal_floats = is_literal(data) and array.dtype == FLOAT64
         array = array.astype(FLOAT32 if literal_floats else array.dtype.newbyteorder("="), copy=False)
     elif array.dtype != info.dtype:
@@ -47,7 +53,36 @@ def feed(data: Any, info: TensorInfo) -> Array:
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
+def _boxed(data: Any, info: TensorInfo) -> Array:
+    """A sequence or an optional, as the one element of an object array. Shapes are checked where they are read."""
+    box, element = np.empty((), STRING), replace(info, shape=None, container="")
+    if data is None and "optional" in info.container:
+        return box
+    if info.container == "optional":
+        box[()] = feed(data, element)
+    elif isinstance(data, list | tuple):
+        box[()] = Tensors([feed(item, element) for item in data])
+    else:
+        raise InputError(f"input {info.name!r} is a sequence; give a list of arrays, not {type(data).__name__}")
+    return box
+
+
+def _strings(array: Array, name: str) -> Array:
+    items = array.ravel().tolist()
+    if not all(isinstance(item, str | bytes) for item in items):
+        raise InputError(f"input {name!r} must be all numbers or all strings, but holds other objects")
+    try:
+        texts = [item.decode() if isinstance(item, bytes) else str(item) for item in items]
+    except UnicodeDecodeError as error:
+        raise InputError(f"input {name!r} holds bytes that are not UTF-8 ({error.reason}); decode them") from None
+    return np.array(texts, STRING).reshape(array.shape)
+
+
 def _converted(array: Array, dtype: DType, name: str, literal: bool) -> Array:
+    if dtype == STRING:
+        if array.size:
+            raise InputError(f"input {name!r} must be strings, but is of type {array.dtype}")
+        return array.astype(STRING)
     if array.dtype.kind not in "biu" and not is_float(array.dtype.newbyteorder("=")):
         raise InputError(f"input {name!r} must be numbers of type {dtype}, but is of type {array.dtype}")
     with np.errstate(all="ignore"), warnings.catch_warnings():

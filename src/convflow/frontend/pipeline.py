@@ -5,6 +5,7 @@ import threading
 from convflow import debug
 from convflow.codegen.assembler import assemble
 from convflow.frontend.options import CodeOptions
+from convflow.ir.dtypes import container_of, element_dtype
 from convflow.ir.executable import Executable
 from convflow.ir.graph import Region, TensorInfo
 from convflow.ir.plan import format_steps
@@ -29,7 +30,13 @@ def compile_cut(cut: Cut, facts: Facts, options: CodeOptions) -> tuple[Executabl
             tuple(str(size) if isinstance(size, Size) else size for size in value.shape) for value in region.outputs
         ]
         outputs = [TensorInfo("", value.dtype, shape) for value, shape in zip(region.outputs, shapes, strict=True)]
-        return compile_region(region, options), outputs
+        return compile_region(region, options), [*map(_as_container, outputs)]
+
+
+def _as_container(info: TensorInfo) -> TensorInfo:
+    if info.dtype is None or not container_of(info.dtype):
+        return info
+    return TensorInfo(info.name, element_dtype(info.dtype), None, container_of(info.dtype))
 
 
 def compile_region(region: Region, options: CodeOptions) -> Executable:

@@ -45,6 +45,7 @@ class Program:
         self._inputs = variants.root.inputs
         self._output_names = [info.name for info in variants.root.outputs]
         self._accepted = {info.name for info in self._inputs}
+        self._optional = dict.fromkeys(info.name for info in self._inputs if "optional" in info.container)
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -74,7 +75,7 @@ class Program:
         runner.run(arrays, chosen)
         runner.run(arrays, chosen, timings=timings)
         return [
-            ProfileRow(launch.name, launch.op_type, tuple(launch.nodes), nanoseconds / 1e9, flops, calls, native=True)
+            ProfileRow(launch.name, launch.op_type, tuple(launch.nodes), nanoseconds / 1e9, flops, calls, launch.native)
             for launch, (nanoseconds, flops, calls) in zip(launches, timings.tolist(), strict=False)
             if calls
         ]
@@ -88,6 +89,8 @@ class Program:
             for name in inputs.keys() - self._accepted:
                 self._variants.check_spare_feed(str(name))
                 self._accepted.add(name)
+        if self._optional:
+            inputs = self._optional | dict(inputs)
         try:
             return [feed(inputs[info.name], info) for info in self._inputs]
         except KeyError:

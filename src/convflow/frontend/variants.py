@@ -111,6 +111,8 @@ class Variants:
 
 def _with_declared_names(found: TensorInfo, declared: TensorInfo) -> TensorInfo:
     """The model's own name for an open size says more than the expression for it."""
+    if found.container and declared.container:
+        return declared
     if found.shape is None or declared.shape is None or len(found.shape) != len(declared.shape):
         return found
     pairs = zip(found.shape, declared.shape, strict=True)
@@ -122,9 +124,11 @@ def _with_declared_names(found: TensorInfo, declared: TensorInfo) -> TensorInfo:
     )
 
 
-def _encode(info: TensorInfo) -> tuple[str, str | None, Sequence[int | str] | None]:
-    return info.name, None if info.dtype is None else info.dtype.name, info.shape
+def _encode(info: TensorInfo) -> tuple[str, str | None, Sequence[int | str] | None, str]:
+    return info.name, None if info.dtype is None else info.dtype.name, info.shape, info.container
 
 
-def _decode(name: str, dtype: str | None, shape: Sequence[int | str] | None) -> TensorInfo:
-    return TensorInfo(name, None if dtype is None else dtype_named(dtype), None if shape is None else tuple(shape))
+def _decode(name: str, dtype: str | None, shape: Sequence[int | str] | None, container: str) -> TensorInfo:
+    return TensorInfo(
+        name, None if dtype is None else dtype_named(dtype), None if shape is None else tuple(shape), container
+    )

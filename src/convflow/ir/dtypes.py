@@ -9,13 +9,35 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = npt.NDArray[Any]
 
 BOOL: DType = np.dtype(np.bool_)
+UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+STRING: DType = np.dtype(object)
+
+
+def container_dtype(container: str, element: DType) -> DType:
+    """The type of a handle on a "sequence" (which may be optional too) or an "optional" tensor."""
+    return np.dtype([(f"{container.split()[-1]} of {element.name}", INT64)])
+
+
+def container_of(dtype: DType) -> str:
+    """The kind of handle that a type is, or nothing for that of a tensor."""
+    return dtype.names[0].partition(" of ")[0] if dtype.names else ""
+
+
+def element_dtype(dtype: DType) -> DType:
+    return dtype_named(dtype.names[0].partition(" of ")[2]) if dtype.names else dtype
+
+
+def dtype_name(dtype: DType) -> str:
+    return dtype.names[0] if dtype.names else dtype.name
 
 
 def dtype_named(name: str) -> DType:
+    if " of " in name:
+        return np.dtype([(name, INT64)])
     try:
         return np.dtype(name)
     except TypeError:
@@ -39,6 +61,18 @@ def is_integer(dtype: DType) -> bool:
 def is_native(dtype: DType) -> bool:
     """Whether generated kernels can hold this type."""
     return dtype == BOOL or is_integer(dtype) or is_float(dtype)
+
+
+def is_handle(dtype: DType) -> bool:
+    """Whether kernels hold references to Python objects in place of the elements."""
+    return dtype == STRING or dtype.names is not None
+
+
+def storage_dtype(dtype: DType) -> DType:
+    """The type in which kernels move elements that they cannot compute with: handles, and types under 16 bits."""
+    if is_native(dtype):
+        return dtype
+    return INT64 if is_handle(dtype) else UINT8 if dtype.itemsize == 1 else dtype
 
 
 def compute_dtype(dtype: DType) -> DType:

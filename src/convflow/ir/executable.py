@@ -33,6 +33,7 @@ class Opcode(IntEnum):
     LAUNCH = 15  # a is the launch's number, b its count of arguments; the `Descriptor` follows
     FINISH = 16
     IF_ZERO = 17  # a = b, or c where b is 0
+    HOST = 18  # a is the number of a host call, which Python makes
 
 
 class Descriptor(IntEnum):
@@ -78,6 +79,7 @@ class Status(IntEnum):
     FAILED = 3
     FAULTED = 4
     OVERFLOWED = 5
+    NEEDS_HOST = 6
 
 
 class PoolField(IntEnum):
@@ -134,6 +136,19 @@ class LaunchInfo:
     name: str
     op_type: str
     nodes: list[str]
+    native: bool = True
+
+
+@dataclass
+class HostCallInfo:
+    """A function of `convflow.host`, with its attributes as JSON. `binds` are the sizes that only it knows."""
+
+    function: str
+    attributes: str
+    launch: int
+    operands: list[tuple[str, int, int, list[int]]]  # dtype, address, offset, sizes
+    results: list[tuple[str, int, list[int]]]  # dtype, slot, sizes
+    binds: list[int]
 
 
 @dataclass
@@ -151,3 +166,5 @@ class Executable:
     outputs: list[OutputPort]
     messages: list[Message]
     launches: list[LaunchInfo]
+    host_calls: list[HostCallInfo]
+    uses_handles: bool

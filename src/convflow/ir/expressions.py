@@ -24,6 +24,11 @@ class Buffer:
     dtype: DType
     count: Dim
     data: Array | None = None
+    holds: DType | None = None  # the elements' own type, where `dtype` only stores them
+
+    @property
+    def element(self) -> DType:
+        return self.dtype if self.holds is None else self.holds
 
 
 @dataclass(frozen=True)

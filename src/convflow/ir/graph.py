@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from convflow.errors import Error
-from convflow.ir.dtypes import Array, DType
+from convflow.ir.dtypes import STRING, Array, DType, dtype_name
 from convflow.ir.sizes import Dim, Shape, Symbol, resolve, symbols_of
 
 SEED = Symbol("seed", lower=float("-inf"))
@@ -23,20 +23,25 @@ class TensorType:
     shape: Shape
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{dtype_name(self.dtype)}{list(self.shape)}"
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What a model says of an input or output. A size is a number or a name; None is unknown."""
+    """What a model says of an input or output. A size is a number or a name; None is unknown.
+
+    With a `container` ("sequence", "optional" or "optional sequence"), the rest describes the tensors in it.
+    """
 
     name: str
     dtype: DType | None
     shape: tuple[int | str, ...] | None
+    container: str = ""
 
     def describe(self) -> str:
         shape = "of any shape" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
-        return f"{'any type' if self.dtype is None else self.dtype} {shape}"
+        dtype = "any type" if self.dtype is None else "string" if self.dtype == STRING else self.dtype
+        return f"{self.container} of {dtype} {shape}" if self.container else f"{dtype} {shape}"
 
 
 @dataclass(frozen=True)

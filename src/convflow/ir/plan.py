@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from convflow.ir.expressions import Buffer, Expr, Load, loads
-from convflow.ir.graph import Check, Op, Origin
+from convflow.ir.graph import Check, Op, Origin, TensorType
 from convflow.ir.sizes import Dim, Shape, Symbol
 
 
@@ -89,6 +89,24 @@ class BindSizes(Step):
 
     def reads(self) -> list[Buffer]:
         return [self.buffer]
+
+
+@dataclass(eq=False)
+class CallHost(Step):
+    """Leave generated code for a function of `convflow.host`. Operands and results are dense."""
+
+    function: str
+    attributes: str
+    origin: Origin
+    operands: list[tuple[TensorType, Load]]
+    results: list[tuple[TensorType, Buffer]]
+    symbols: tuple[Symbol, ...] = ()
+
+    def reads(self) -> list[Buffer]:
+        return [place.buffer for _, place in self.operands]
+
+    def writes(self) -> list[Buffer]:
+        return [buffer for _, buffer in self.results]
 
 
 @dataclass(eq=False)

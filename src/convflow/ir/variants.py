@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from convflow.errors import InputError
 from convflow.ir.dtypes import Array
 
@@ -10,9 +12,9 @@ MAX_FACT_ELEMENTS = 4096
 
 
 class Fact(NamedTuple):
-    """A question about one input: its dtype and rank, one of its sizes, or all of it."""
+    """A question about one input: its dtype and rank, one of its sizes, all of it, or the ranks in a container."""
 
-    kind: Literal["type", "size", "value"]
+    kind: Literal["type", "size", "value", "ranks"]
     input: str
     axis: int = 0
 
@@ -21,6 +23,10 @@ class Fact(NamedTuple):
             return array.dtype.name, array.ndim
         if self.kind == "size":
             return array.shape[self.axis]
+        if self.kind == "ranks":
+            held = array[()]
+            tensors = [] if held is None else [held] if isinstance(held, np.ndarray) else held
+            return tuple(sorted({tensor.ndim for tensor in tensors}))
         if array.size > MAX_FACT_ELEMENTS:
             raise InputError(
                 f"input {self.input!r} decides a rank or an option, so it may have at most {MAX_FACT_ELEMENTS} "

@@ -9,6 +9,7 @@ from convflow.ir import sizes
 from convflow.ir.graph import Check, Op, Region, TensorType, Value
 from convflow.ir.sizes import Dim, Symbol
 from convflow.ops.builder import current, refuse, same_dtype
+from convflow.ops.containers import declare_carried
 from convflow.ops.facts import demand, size_from
 
 
@@ -128,6 +129,7 @@ def while_loop(condition: Dim, body: LoopBody, initial: Sequence[Value]) -> Sequ
                 trip = builder.symbol("trip")
                 carried, symbols = opened("carried")
                 region.inputs = [Value(type) for type in carried]
+                declare_carried(region.inputs, initial)
                 builder.trips.append(trip.size)
                 try:
                     again, results = body(trip.size, region.inputs)

@@ -1,22 +1,35 @@
 """Runs a typed graph on the primitives' NumPy references. It is the yardstick for kernels, not a back end."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from convflow import host
 from convflow.errors import IndexRangeError
 from convflow.ir import sizes
-from convflow.ir.dtypes import Array
+from convflow.ir.dtypes import Array, container_of
 from convflow.ir.graph import SEED, Node, Region, Value
 from convflow.ir.sizes import Dim, Symbol
 from convflow.ops.base import Primitive, ints
 from convflow.ops.control import If, While
 from convflow.ops.facts import ReadSizes
+from convflow.ops.host import HostCall
 
 
 def interpret(region: Region, inputs: Sequence[Array], seed: int = 0) -> list[Array]:
     with np.errstate(all="ignore"):
         return _Interpreter(seed).run(region, inputs)
+
+
+def _as_array(value: Value, result: Any) -> Array:
+    """A sequence or an optional is the one element of an object array."""
+    if not container_of(value.dtype):
+        return np.asarray(result, value.dtype)
+    box = np.empty((), object)
+    box[()] = result
+    return box
 
 
 class _Interpreter:
@@ -63,6 +76,10 @@ class _Interpreter:
         if isinstance(op, ReadSizes):
             self.symbols.update(zip(op.symbols, map(int, arrays[0].flat), strict=True))
             return []
+        if isinstance(op, HostCall):
+            held = [array[()] if container_of(x.dtype) else array for x, array in zip(node.inputs, arrays, strict=True)]
+            results = host.call(op.function, held, json.loads(op.attributes), node.origin)
+            return [*map(_as_array, node.outputs, results)]
         if isinstance(op, If):
             return self.run(op.bodies[0 if self.size(op.condition) else 1], [])
         if isinstance(op, While):

@@ -21,7 +21,7 @@ import platformdirs
 
 from convflow.files import atomic_write
 from convflow.ir.dtypes import Array
-from convflow.ir.executable import ALIGNMENT, Executable, InputPort, LaunchInfo, Message, OutputPort
+from convflow.ir.executable import ALIGNMENT, Executable, HostCallInfo, InputPort, LaunchInfo, Message, OutputPort
 
 MAX_BYTES = 4 << 30
 _PREFIX = struct.Struct("<IQ")
@@ -118,4 +118,10 @@ def unpack(header: dict[str, Any], blobs: list[Array]) -> Executable:
     return Executable(table.view(np.int64), registers.view(np.int64), constants, **fields)
 
 
-_RECORDS: dict[str, type] = {"inputs": InputPort, "outputs": OutputPort, "messages": Message, "launches": LaunchInfo}
+_RECORDS: dict[str, type] = {
+    "inputs": InputPort,
+    "outputs": OutputPort,
+    "messages": Message,
+    "launches": LaunchInfo,
+    "host_calls": HostCallInfo,
+}

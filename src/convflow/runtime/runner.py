@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from convflow import errors
 from convflow.errors import Error, LimitError
-from convflow.ir.dtypes import Array, dtype_named
+from convflow.ir.dtypes import INT64, Array, dtype_named, is_handle
 from convflow.ir.executable import INSTRUCTION_WORDS, Argument, Executable, Register, Status
 from convflow.runtime.arena import Arena
+from convflow.runtime.host_calls import Heap, HostCaller
 from convflow.runtime.loader import NativeCode
 from convflow.runtime.threads import pool_address
 
@@ -30,7 +31,13 @@ class Runner:
         self._registers[[Register.THREADS, Register.CONSTANTS]] = threads, executable.constants.ctypes.data
         for register, name in executable.addresses:
             self._registers[register] = self._code.address(name)
-        self._outputs = [(port.slot, dtype_named(port.dtype), port.sizes) for port in executable.outputs]
+        self._output_dtypes = [dtype_named(port.dtype) for port in executable.outputs]
+        self._outputs = [
+            (port.slot, INT64 if is_handle(dtype) else dtype, port.sizes)
+            for port, dtype in zip(executable.outputs, self._output_dtypes, strict=True)
+        ]
+        self._host_calls = [HostCaller(executable, number) for number in range(len(executable.host_calls))]
+        self._needs_heap = executable.uses_handles or bool(self._host_calls)
         self._idle: list[Arena] = []
 
     def run(
@@ -42,7 +49,9 @@ class Runner:
         except IndexError:
             output_slots = frozenset(port.slot for port in self.executable.outputs)
             arena = Arena(self._registers, self.executable.argument_words, output_slots, self._memory_limit)
-        registers = arena.registers
+        registers, heap = arena.registers, Heap() if self._needs_heap else None
+        if heap:
+            inputs = heap.inputs(inputs)
         for port, array in zip(self.executable.inputs, inputs, strict=True):
             registers[port.address] = array.ctypes.data
             for axis, register in port.sizes:
@@ -52,21 +61,24 @@ class Runner:
         registers[_TIMINGS] = 0 if timings is None else timings.ctypes.data
         deadline = None if timeout is None else time.monotonic() + timeout
         while status := self._walk(self._table, registers, arena.arguments):
-            self._serve(Status(status), arena)
+            self._serve(Status(status), arena, heap, timings)
             if deadline is not None and time.monotonic() > deadline:
                 raise LimitError(f"the run took longer than its timeout of {timeout} seconds")
         results = [arena.take(slot, dtype, [registers[size] for size in sizes]) for slot, dtype, sizes in self._outputs]
         # An arena that an error left half way is dropped.
         self._idle.append(arena)
-        return results
+        return [*map(heap.output, results, self._output_dtypes)] if heap else results
 
-    def _serve(self, status: Status, arena: Arena) -> None:
+    def _serve(self, status: Status, arena: Arena, heap: Heap | None, timings: Array | None) -> None:
         registers, executable = arena.registers, self.executable
         _, a, b, c = executable.table[registers[_COUNTER] :][:INSTRUCTION_WORDS].tolist()
         if status is Status.NEEDS_MEMORY:
             arena.grow(
                 a, registers[b], f"node {executable.launches[c].name!r}" if c < len(executable.launches) else "a result"
             )
+            registers[_COUNTER] += INSTRUCTION_WORDS
+        elif status is Status.NEEDS_HOST and heap:
+            self._host_calls[a](arena, heap, timings)
             registers[_COUNTER] += INSTRUCTION_WORDS
         elif status is Status.FAILED:
             raise self._error(a, arena)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from convflow.errors import UnsupportedError
 from convflow.ir import sizes
-from convflow.ir.dtypes import DType, is_native
+from convflow.ir.dtypes import DType, is_native, storage_dtype
 from convflow.ir.expressions import Affine, Apply, Buffer, Expr, Load, load, loads, parts, reshape_groups
 from convflow.ir.graph import Origin
 from convflow.ir.sizes import Shape
@@ -56,6 +56,7 @@ def _repeats(affine: Affine, shape: Shape) -> bool:
 
 def fresh_place(dtype: DType, shape: Shape, order: list[int] | None = None) -> Load:
     """A new dense buffer, in row-major order unless another is given."""
-    if not is_native(dtype):
+    stored = storage_dtype(dtype)
+    if not is_native(stored):
         raise UnsupportedError(f"tensors of type {dtype} are not supported")
-    return load(Buffer(dtype, sizes.product(shape)), Affine.dense(shape, order))
+    return load(Buffer(stored, sizes.product(shape), holds=dtype), Affine.dense(shape, order))

@@ -3,12 +3,13 @@
 Views and elementwise nodes stay lazy, as expressions, until something needs them in memory.
 """
 
+import json
 from collections import ChainMap, Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import INT64, Array, compact
+from convflow.ir.dtypes import INT64, STRING, Array, compact, storage_dtype
 from convflow.ir.expressions import (
     Affine,
     Apply,
@@ -23,11 +24,12 @@ from convflow.ir.expressions import (
     position,
     restride,
 )
-from convflow.ir.graph import SEED, Check, Node, Origin, Region, Value
+from convflow.ir.graph import SEED, Check, Node, Origin, Region, TensorType, Value
 from convflow.ir.plan import (
     Assign,
     BindSizes,
     Branch,
+    CallHost,
     Contract,
     Loops,
     Move,
@@ -43,6 +45,7 @@ from convflow.ops.contraction import Contraction
 from convflow.ops.control import If, While
 from convflow.ops.elementwise import Elementwise
 from convflow.ops.facts import ReadSizes
+from convflow.ops.host import HostCall
 from convflow.ops.indexing import Gather, Indexing, Scatter
 from convflow.ops.joining import Concat, Pad
 from convflow.ops.reductions import Reduce, Scan, identity_of
@@ -135,6 +138,8 @@ class _Scheduler:
                 return self.contract(op, *inputs)
             case ReadSizes():
                 self.timeline.append(BindSizes(self.dense(inputs[0]).buffer, op.symbols), op.symbols)
+            case HostCall():
+                self.call_host(op, inputs, node.outputs)
             case If():
                 self.branch(op, node.outputs)
             case While():
@@ -152,8 +157,13 @@ class _Scheduler:
 
     def known(self, value: Value) -> Expr:
         assert value.known is not None
+        if value.dtype == STRING:
+            place = fresh_place(STRING, value.shape)
+            text = json.dumps({"items": value.known.ravel().tolist(), "shape": value.shape})
+            self.timeline.append(CallHost("strings", text, self.origin, [], [(value.type, place.buffer)]))
+            return place
         if value.constant is not None:
-            distinct = compact(value.constant)
+            distinct = compact(value.constant).view(storage_dtype(value.dtype))
             place = fresh_place(value.dtype, distinct.shape)
             if distinct.size == 1:
                 return _literal(distinct)
@@ -228,7 +238,7 @@ class _Scheduler:
         return Lazy(shape, viewed[0], self.lazy(x).origins)
 
     def elementwise(self, op: Elementwise, inputs: Sequence[Value]) -> Lazy:
-        expr = Apply(op.dtype, tuple(self.lazy(value).expr for value in inputs), op.function)
+        expr = Apply(storage_dtype(op.dtype), tuple(self.lazy(value).expr for value in inputs), op.function)
         lazy = Lazy(inputs[0].shape, expr, self.origins(inputs))
         if len(parts(expr)) > _MAX_LAZY_PARTS:
             return Lazy(lazy.shape, self.write(lazy, self.place_for(lazy)))
@@ -312,6 +322,16 @@ class _Scheduler:
         kernel = Contract(shape, [Store(place, sums)], origins, op, source.expr, source.shape, weights, w.shape, sums)
         self.timeline.append(kernel, joinable=True)
         return Lazy(shape, place)
+
+    def call_host(self, op: HostCall, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        def bound_shape(value: Value) -> Shape:
+            pairs = zip(value.unresolved_shape, value.shape, strict=True)
+            return tuple(own if sizes.as_symbol(own) in op.symbols else size for own, size in pairs)
+
+        operands = [(value.type, self.dense(value)) for value in inputs]
+        results = [(TensorType(value.dtype, bound_shape(value)), self.declare(value).buffer) for value in outputs]
+        step = CallHost(op.function, op.attributes, self.origin, operands, results, op.symbols)
+        self.timeline.append(step, op.symbols)
 
     # Control flow
 

@@ -1,17 +1,19 @@
 """From a source graph and some facts about its inputs to a typed graph."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from convflow.errors import UnsupportedError
 from convflow.ir import sizes
-from convflow.ir.dtypes import dtype_named
+from convflow.ir.dtypes import container_dtype, dtype_named, is_handle
 from convflow.ir.graph import Node, Region, SourceGraph, TensorInfo, TensorType, Value
 from convflow.ir.sizes import Dim, Symbol
 from convflow.ir.variants import Fact, Facts, FactsNeeded
 from convflow.ops.base import Composite
 from convflow.ops.builder import Builder
+from convflow.ops.containers import declare_elements
 from convflow.ops.expansion import expand_nodes, expanded
 from convflow.ops.facts import Undetermined
 from convflow.transforms.rewrites import RULES
@@ -35,7 +37,11 @@ class Cut:
 
     def specialize(self, facts: Facts) -> Region:
         """The region has an input for each feed, even one whose value is among the facts."""
-        untyped = [Fact("type", info.name) for info in self.inputs if info.dtype is None or info.shape is None]
+        untyped = [
+            Fact("ranks" if info.container else "type", info.name)
+            for info in self.inputs
+            if info.dtype is None or info.shape is None
+        ]
         if needed := [fact for fact in untyped if fact not in facts]:
             raise FactsNeeded(needed)
         builder = Builder(RULES)
@@ -44,11 +50,15 @@ class Cut:
             for info, source_value in zip(self.inputs, self.feeds.values(), strict=True):
                 value = Value(_input_type(builder, info, facts), info.name)
                 region.inputs.append(value)
-                fact_for[value] = Fact("value", info.name)
+                whole = Fact("value", info.name)
+                if info.container:
+                    declare_elements(value, _element_outlines(info, facts))
+                if not is_handle(value.dtype):
+                    fact_for[value] = whole
                 for axis, size in enumerate(value.shape):
                     fact_for.update(dict.fromkeys(sizes.symbols_of([size]), Fact("size", info.name, axis)))
-                if fact_for[value] in facts:
-                    shape, data = facts[fact_for[value]]
+                if whole in facts:
+                    shape, data = facts[whole]
                     value = builder.known(np.frombuffer(data, value.dtype).reshape(shape), value.dtype)
                 builder.expanded[source_value] = value
             try:
@@ -63,11 +73,19 @@ class Cut:
 
 def _declared(source: SourceGraph, name: str, value: Value) -> TensorInfo:
     info = source.declared.get(value)
-    return TensorInfo(name, None, None) if info is None else TensorInfo(name, info.dtype, info.shape)
+    return TensorInfo(name, None, None) if info is None else replace(info, name=name)
+
+
+def _element_outlines(info: TensorInfo, facts: Facts) -> set[tuple[int | None, ...]]:
+    if info.shape is None:
+        return {(None,) * rank for rank in facts[Fact("ranks", info.name)]}
+    return {tuple(size if isinstance(size, int) else None for size in info.shape)}
 
 
 def _input_type(builder: Builder, info: TensorInfo, facts: Facts) -> TensorType:
     dtype, declared = info.dtype, info.shape
+    if info.container and dtype is not None:
+        return TensorType(container_dtype(info.container, dtype), ())
     if dtype is None or declared is None:
         dtype_name, rank = facts[Fact("type", info.name)]
         dtype, declared = dtype_named(dtype_name), ("?",) * rank if declared is None else declared

@@ -19,7 +19,12 @@ def dtype_of(element_type: int) -> DType:
 
 
 def info_of(proto: onnx.ValueInfoProto) -> TensorInfo:
-    tensor = proto.type.tensor_type
+    inner, containers = proto.type, []
+    for container in ("optional", "sequence"):
+        if inner.HasField(f"{container}_type"):
+            inner = getattr(inner, f"{container}_type").elem_type
+            containers.append(container)
+    tensor = inner.tensor_type
     sizes = (
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
         for dim in tensor.shape.dim
@@ -28,6 +33,7 @@ def info_of(proto: onnx.ValueInfoProto) -> TensorInfo:
         proto.name,
         dtype_of(tensor.elem_type) if tensor.elem_type else None,
         tuple(sizes) if tensor.HasField("shape") else None,
+        " ".join(containers) if tensor.elem_type else "",
     )
 
 

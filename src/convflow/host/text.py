@@ -1,0 +1,60 @@
+"""Strings, and the operators on text. A tensor of strings is an object array of `str`."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from convflow.ir.dtypes import STRING, Array
+
+
+def strings(*, items: Sequence[str], shape: Sequence[int]) -> Array:
+    return np.array(items, STRING).reshape(shape)
+
+
+def concat(a: Array, b: Array) -> Array:
+    return np.asarray(np.add(a, b), STRING)
+
+
+def split(x: Array, *, delimiter: str, limit: int) -> tuple[Array, Array]:
+    """The pieces, padded with empty strings, and their counts. Without a delimiter, runs of spaces separate."""
+    rows = [_pieces(text, delimiter, limit) for text in x.flat]
+    width = max(map(len, rows), default=0)
+    padded = np.array([row + [""] * (width - len(row)) for row in rows], STRING).reshape(*x.shape, width)
+    return padded, np.array([*map(len, rows)], np.int64).reshape(x.shape)
+
+
+def _pieces(text: str, delimiter: str, limit: int) -> list[str]:
+    if not delimiter:
+        return text.strip().split(None, limit)
+    return text.split(delimiter, limit) if text else []
+
+
+def normalize(x: Array, *, case: str, case_sensitive: bool, stopwords: Sequence[str]) -> Array:
+    """Without the stop words; one empty string stands for none at all."""
+    fold = str if case_sensitive else str.lower
+    change = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}[case]
+    dropped = {fold(word) for word in stopwords}
+    kept = [change(word) for word in x.flat if fold(word) not in dropped]
+    return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
+
+
+def full_match(x: Array, *, pattern: str) -> Array:
+    compiled = re.compile(pattern, re.ASCII)  # as in RE2, \w, \d and \s stand for ASCII characters
+    return np.array([compiled.fullmatch(text) is not None for text in x.flat], bool).reshape(x.shape)
+
+
+def count_ngrams(
+    rows: Array, *, ngrams: Sequence[Sequence[str | int]], columns: Sequence[int], width: int, max_skip: int
+) -> Array:
+    """How often each of `ngrams` occurs in each row, with its words evenly spaced up to `max_skip` apart."""
+    column_of = {tuple(ngram): column for ngram, column in zip(ngrams, columns, strict=True)}
+    lengths = {len(ngram) for ngram in column_of}
+    counts = np.zeros((len(rows), width), np.float32)
+    for found, words in zip(counts, rows.tolist(), strict=True):
+        for length in lengths:
+            for step in range(1, min(max_skip + 1, len(words)) + 1 if length > 1 else 2):
+                for ngram in zip(*(words[place * step :] for place in range(length)), strict=False):
+                    if ngram in column_of:
+                        found[column_of[ngram]] += 1
+    return counts
