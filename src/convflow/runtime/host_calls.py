@@ -66,7 +66,7 @@ def _at(address: int, dtype: DType, shape: Sequence[int]) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if not size:
         return np.empty(shape, dtype)
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
 
 
 class HostCaller:
@@ -77,8 +77,8 @@ class HostCaller:
         launch = executable.launches[call.launch]
         self._origin = Origin(launch.name, launch.op_type)
         self._attributes = json.loads(call.attributes)
-        self._operands = [(dtype_named(dtype), *rest) for dtype, *rest in call.operands]
-        self._results = [(dtype_named(dtype), *rest) for dtype, *rest in call.results]
+        self._operands = [(dtype_named(dtype), base, offset, sizes) for dtype, base, offset, sizes in call.operands]
+        self._results = [(dtype_named(dtype), slot, sizes) for dtype, slot, sizes in call.results]
 
     def __call__(self, arena: Arena, heap: Heap, timings: Array | None) -> None:
         registers, started = arena.registers, time.perf_counter_ns()
