@@ -3,7 +3,7 @@
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.ir.dtypes import BOOL, STRING, Array, DType, dtype_named, is_integer
+from convflow.ir.dtypes import BOOL, STRING, Array, DType, dtype_named, is_integer, is_narrow_float
 
 _E8M0 = "float8_e8m0fnu"
 _E8M0_BIAS = 127
@@ -22,9 +22,9 @@ def cast(x: Array, *, to: str, saturate: bool, round_mode: str) -> Array:
     if to.startswith("float") and dtype.itemsize == 1:
         import ml_dtypes
 
-        x, largest = x.astype(np.float64), float(ml_dtypes.finfo(dtype).max)
+        x, largest = x.astype(np.float64), float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         return np.asarray(np.clip(x, -largest, largest) if saturate else x).astype(dtype)
-    return (x.astype(np.int64) if _is_whole(dtype) and dtype.itemsize == 1 else x).astype(dtype)
+    return (x.astype(np.float32) if is_narrow_float(x.dtype) else x).astype(dtype)
 
 
 def _is_whole(dtype: DType) -> bool:

@@ -33,7 +33,7 @@ def _pieces(text: str, delimiter: str, limit: int) -> list[str]:
 def normalize(x: Array, *, case: str, case_sensitive: bool, stopwords: Sequence[str]) -> Array:
     """Without the stop words; one empty string stands for none at all."""
     fold = str if case_sensitive else str.lower
-    change = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}[case]
+    change = str.lower if case == "LOWER" else str.upper if case == "UPPER" else str
     dropped = {fold(word) for word in stopwords}
     kept = [change(word) for word in x.flat if fold(word) not in dropped]
     return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)

@@ -11,11 +11,25 @@ import numpy as np
 
 from convflow.errors import UnsupportedError
 from convflow.ir import sizes
-from convflow.ir.dtypes import BOOL, INT32, INT64, Array, DType, compact, compute_dtype, is_float, is_native
+from convflow.ir.dtypes import (
+    BOOL,
+    INT32,
+    INT64,
+    STRING,
+    Array,
+    DType,
+    compact,
+    compute_dtype,
+    container_of,
+    is_float,
+    is_native,
+    storage_dtype,
+)
 from convflow.ir.graph import TensorType, Value
 from convflow.ir.sizes import Dim, Size
 from convflow.ops.base import Primitive
 from convflow.ops.builder import emit, refuse, same_dtype
+from convflow.ops.host import host_call
 from convflow.ops.sources import constant, size_tensor
 from convflow.ops.views import broadcast_shapes, broadcast_to, stretch
 
@@ -40,6 +54,8 @@ class Function:
     def __call__(self, *operands: Operand) -> Value:
         values = _as_values(operands)
         dtype = same_dtype(*values)
+        if dtype == STRING and self.name == "equal":  # equal strings have equal handles
+            return _apply(self.name, BOOL, values)
         _require_native(dtype)
         if ("f" if is_float(dtype) else dtype.kind) not in self.kinds:
             raise refuse(f"{self.name} is not defined for {dtype}; cast the operands first")
@@ -91,6 +107,8 @@ def _as_values(operands: Sequence[Operand]) -> list[Value]:
 def as_value(operand: Operand, dtype: DType) -> Value:
     if isinstance(operand, Value):
         return operand
+    if dtype == STRING and operand == 0:
+        return constant("", STRING)
     return cast(size_tensor(operand), dtype) if isinstance(operand, Size) else constant(operand, dtype)
 
 
@@ -180,11 +198,16 @@ def not_equal(a: Operand, b: Operand) -> Value:
     return bitwise_not(equal(a, b))
 
 
-def cast(x: Value, dtype: DType) -> Value:
+def cast(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Value:
+    """`saturate` concerns the floats under 16 bits, and `round_mode` only float8_e8m0fnu, as in ONNX."""
     if x.dtype == dtype:
         return x
-    _require_native(x.dtype)
-    _require_native(dtype)
+    if not (is_native(x.dtype) and is_native(dtype)):
+        for side in (x.dtype, dtype):
+            _require_native(side if container_of(side) else storage_dtype(side))
+        if round_mode not in ("up", "down", "nearest"):
+            raise refuse(f"unknown round_mode {round_mode!r}; use up, down or nearest")
+        return host_call("cast", [x], dtype, x.shape, to=dtype.name, saturate=saturate, round_mode=round_mode)
     return not_equal(x, 0) if dtype == BOOL else emit(Elementwise("cast", dtype), x)
 
 

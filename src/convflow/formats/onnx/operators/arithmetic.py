@@ -95,4 +95,4 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 @onnx_op("Cast", since=6)
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats."""
-    return ew.cast(x, dtype_of(to))
+    return ew.cast(x, dtype_of(to), bool(saturate), round_mode)
