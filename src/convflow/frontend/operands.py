@@ -115,7 +115,9 @@ def integer(value: Any, what: str) -> int:
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
     """One integer or several."""
-    several = isinstance(values, Iterable) and not isinstance(values, Symbolic | str) and getattr(values, "ndim", 1) != 0
+    several = (
+        isinstance(values, Iterable) and not isinstance(values, Symbolic | str) and getattr(values, "ndim", 1) != 0
+    )
     return tuple(integer(value, what) for value in (values if several else [values]))
 
 

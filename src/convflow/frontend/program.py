@@ -13,9 +13,12 @@ from convflow.errors import InputError
 from convflow.frontend.feeds import feed
 from convflow.frontend.graph import Graph
 from convflow.frontend.options import check_options
+from convflow.frontend.outputs import Symbolic
 from convflow.frontend.variants import Variants
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import TensorInfo
+
+Tensors = str | Symbolic | Iterable[str | Symbolic]
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,11 @@ class Program:
         self._variants = variants
         self._inputs = variants.root.inputs
         self._output_names = [info.name for info in variants.root.outputs]
-        self._accepted = {info.name for info in self._inputs}
+        self._input_names = {info.name for info in self._inputs}
+        # Port 0 of an operation goes by the operation's name too. Spare feeds join these once they are checked.
+        self._meant: dict[Any, str] = {
+            alias: name for name in self._input_names for alias in (name.removesuffix(":0"), f"{name}:0")
+        } | {name: name for name in self._input_names}
         self._optional = dict.fromkeys(info.name for info in self._inputs if "optional" in info.container)
 
     @property
@@ -57,7 +64,7 @@ class Program:
         return list(self._variants.root.outputs)
 
     def run(
-        self, inputs: Mapping[str, Any] | None = None, seed: int | None = None, timeout: float | None = None
+        self, inputs: Mapping[Any, Any] | None = None, seed: int | None = None, timeout: float | None = None
     ) -> dict[str, Array]:
         """The outputs by name. The same `seed` repeats any random numbers; `timeout` is in seconds."""
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
@@ -66,7 +73,7 @@ class Program:
         results = self._variants.runner_for(arrays).run(arrays, _seed(seed), timeout)
         return dict(zip(self._output_names, results, strict=True))
 
-    def profile(self, inputs: Mapping[str, Any] | None = None, seed: int | None = None) -> list[ProfileRow]:
+    def profile(self, inputs: Mapping[Any, Any] | None = None, seed: int | None = None) -> list[ProfileRow]:
         """A row for each launch that ran, in order. It is timed on a second run, once memory is in place."""
         arrays, chosen = self._arrays(inputs), _seed(seed)
         runner = self._variants.runner_for(arrays)
@@ -80,15 +87,13 @@ class Program:
             if calls
         ]
 
-    def _arrays(self, inputs: Mapping[str, Any] | None) -> list[Array]:
+    def _arrays(self, inputs: Mapping[Any, Any] | None) -> list[Array]:
         if inputs is None:
             inputs = {}
         elif not isinstance(inputs, dict | Mapping):
             raise InputError(f"inputs must be a dict from name to array, not {type(inputs).__name__}")
-        if not self._accepted.issuperset(inputs):
-            for name in inputs.keys() - self._accepted:
-                self._variants.check_spare_feed(str(name))
-                self._accepted.add(name)
+        if not self._input_names.issuperset(inputs):
+            inputs = self._by_input_name(inputs)
         if self._optional:
             inputs = self._optional | dict(inputs)
         try:
@@ -99,6 +104,19 @@ class Program:
             )
             raise InputError(f"missing input: {missing}") from None
 
+    def _by_input_name(self, inputs: Mapping[Any, Any]) -> dict[str, Any]:
+        renamed = {}
+        for key, data in inputs.items():
+            if key not in self._meant:
+                name = _name(key, self._variants._graph, "inputs") if isinstance(key, Symbolic) else str(key)
+                if name not in self._meant:
+                    self._variants.check_spare_feed(name)
+                self._meant[key] = self._meant.get(name, name)
+            if self._meant[key] in renamed:
+                raise InputError(f"the input {self._meant[key]!r} is fed twice, under two of its names; drop one")
+            renamed[self._meant[key]] = data
+        return renamed
+
 
 def _seed(seed: int | None) -> int:
     if seed is None:
@@ -108,34 +126,43 @@ def _seed(seed: int | None) -> int:
     return (int(seed) + 2**63) % 2**64 - 2**63
 
 
-def _names(tensors: str | Iterable[str] | None, argument: str) -> list[str] | None:
+def _name(tensor: object, graph: Graph, argument: str) -> str:
+    if isinstance(tensor, Symbolic):
+        output = tensor._as_output()
+        graph._require_visible(output, argument)
+        return output.name
+    if not isinstance(tensor, str):
+        raise InputError(f"{argument} must be names of tensors, or Outputs, but has {tensor!r}")
+    return tensor
+
+
+def tensor_names(tensors: Tensors | None, graph: Graph, argument: str) -> list[str] | None:
     if tensors is None:
         return None
-    names = list(tensors) if isinstance(tensors, Iterable) and not isinstance(tensors, str) else [tensors]
-    if not all(isinstance(name, str) for name in names):
-        raise InputError(f"{argument} must be names of tensors, but is {tensors!r}")
-    return list(dict.fromkeys(names))
+    several = isinstance(tensors, Iterable) and not isinstance(tensors, str | Symbolic)
+    listed: Any = tensors if several else [tensors]
+    return list(dict.fromkeys(_name(tensor, graph, argument) for tensor in listed))
 
 
 def compile(
     graph: Graph,
-    outputs: str | Iterable[str] | None = None,
+    outputs: Tensors | None = None,
     threads: int | None = None,
     precision: str = "float32",
     device: str = "cpu",
     memory_limit: int | str | None = None,
     winograd: bool = True,
     *,
-    inputs: str | Iterable[str] | None = None,
+    inputs: Tensors | None = None,
 ) -> Program:
     """Compile what `outputs` need (by default the model's own) from the tensors named in `inputs`."""
     if not isinstance(graph, Graph):
         raise InputError(f"cf.compile takes a Graph, not {type(graph).__name__}; open a model with cf.load first")
     options = check_options(threads, precision, device, memory_limit, winograd)
-    output_names = _names(outputs, "outputs")
+    output_names = tensor_names(outputs, graph, "outputs")
     if output_names == []:
         raise InputError("outputs is empty; name at least one tensor, or leave it out")
-    return Program(Variants(graph, _names(inputs, "inputs"), output_names, options))
+    return Program(Variants(graph, tensor_names(inputs, graph, "inputs"), output_names, options))
 
 
 def compilations() -> int:

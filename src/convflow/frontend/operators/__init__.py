@@ -1,6 +1,21 @@
 """The array operators. Given arrays they compute now, and given `Output`s they add to that graph."""
 
 from convflow.frontend.operators.axes import ExpandDims, expand_dims, size_along, squeeze
+from convflow.frontend.operators.bands import ConvolutionParams, Precision, convolve_bands
+from convflow.frontend.operators.convolution import (
+    Conv1dFuncOptions,
+    Conv2dFuncOptions,
+    Conv3dFuncOptions,
+    ConvTranspose1dFuncOptions,
+    ConvTranspose2dFuncOptions,
+    ConvTranspose3dFuncOptions,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from convflow.frontend.operators.elementwise import (
     abs,
     add,
@@ -52,7 +67,15 @@ from convflow.frontend.operators.elementwise import (
 )
 
 __all__ = [
+    "Conv1dFuncOptions",
+    "Conv2dFuncOptions",
+    "Conv3dFuncOptions",
+    "ConvTranspose1dFuncOptions",
+    "ConvTranspose2dFuncOptions",
+    "ConvTranspose3dFuncOptions",
+    "ConvolutionParams",
     "ExpandDims",
+    "Precision",
     "abs",
     "add",
     "astype",
@@ -64,6 +87,13 @@ __all__ = [
     "bitwise_xor",
     "ceil",
     "clip",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "convolve_bands",
     "cos",
     "divide",
     "equal",

@@ -140,7 +140,9 @@ def _expand(
 
 
 def _named_padding(name: str, taps: Sequence[int], options: convolution.ConvOptions) -> _Pairs:
-    totals = [(count - 1) * dilation * (name != "valid") for count, dilation in zip(taps, options.dilations, strict=True)]
+    totals = [
+        (count - 1) * dilation * (name != "valid") for count, dilation in zip(taps, options.dilations, strict=True)
+    ]
     pairs = tuple((total, 0) if name == "causal" else (total // 2, total - total // 2) for total in totals)
     if name == "same" and set(options.strides) != {1}:
         raise refuse(
@@ -184,7 +186,13 @@ def _checked(axes: int, stride: Any, padding: Any, dilation: Any, groups: Any, o
             f"but is {output_padding!r} with stride={stride!r} and dilation={dilation!r}"
         )
     pairs = _checked_padding(padding, axes, () if extra else ("valid", "same", "causal"))
-    return {"strides": strides, "padding": pairs, "dilations": dilations, "groups": int(groups), "output_padding": extra}
+    return {
+        "strides": strides,
+        "padding": pairs,
+        "dilations": dilations,
+        "groups": int(groups),
+        "output_padding": extra,
+    }
 
 
 def _operands(items: list[Tensor]) -> list[Operand]:
