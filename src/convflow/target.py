@@ -27,6 +27,14 @@ class Target:
         return self.vector_bytes // itemsize
 
 
+@dataclass(frozen=True)
+class CodeOptions:
+    """The options that change a finished program, and so are part of its key in the cache."""
+
+    target: Target
+    winograd: bool
+
+
 def current_target() -> Target:
     """The best instruction set that this CPU has and `CONVFLOW_CPU` allows."""
     cap = os.environ.get("CONVFLOW_CPU", "").strip().lower() or INSTRUCTION_SETS[-1]

@@ -5,17 +5,24 @@ Blocks are size expressions, worked out at run time from the lengths. They never
 
 import enum
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from convflow.codegen.builder import Index
 from convflow.ir import sizes
 from convflow.ir.sizes import Dim, Shape, nominal
 from convflow.ops.contraction import Contraction, Lanes
 from convflow.ops.convolution import Window
+from convflow.ops.winograd import Winograd
 from convflow.target import Target
 
 _MAX_ROWS = 192
 _MAX_CHANNELS = 512
+_MAX_TRANSFORMED_CHANNELS = 256
+_MAX_OUTPUTS = 256
+_WINOGRAD_ROWS = 48
+_CACHE_SHARE = 2  # quarters of L2 for a task's input and sums
 _WANTED_TASKS = 8
 _LEAST_TASK_PRODUCTS = 1 << 20
 
@@ -39,6 +46,34 @@ class StagedAxis(Generic[Number]):
     taps: Number
     stride: Number
     dilation: Number
+    unit: Number  # outputs are made in multiples of this
+    # With a Winograd transform: the outputs of its tile, the pieces of the filter, and the taps of all those pieces.
+    tile_outputs: Number
+    pieces: Number
+    covered_taps: Number
+    transformed: bool
+
+    @staticmethod
+    def of(mode: Staging, window: Window, unit: int, transform: Winograd | None) -> "StagedAxis[Any]":
+        outputs, pieces, covered = 1, 1, window.taps
+        if transform:
+            outputs, pieces = transform.outputs, transform.pieces
+            covered = pieces * transform.taps * window.stride
+        return StagedAxis(
+            mode, window.taps, window.stride, window.dilation, unit, outputs, pieces, covered, bool(transform)
+        )
+
+    def converted(self, convert: Callable[[Number], Index]) -> "StagedAxis[Index]":
+        numbers = {name: convert(value) for name, value in vars(self).items() if name not in ("mode", "transformed")}
+        return StagedAxis(self.mode, **numbers, transformed=self.transformed)
+
+    def transformed_length(self, outputs: Number) -> Any:
+        """Of a plane: a place for each tile and further piece, times the interleaved sequences or phases."""
+        return (outputs // self.unit + self.pieces - 1) * self.stride * self.dilation
+
+    def between_transforms(self) -> "StagedAxis[Number]":
+        """How a plane is convolved."""
+        return replace(self, taps=self.pieces * self.stride) if self.transformed else self
 
     @property
     def segments(self) -> Number | int:
@@ -59,7 +94,7 @@ class StagedAxis(Generic[Number]):
     def segment_length(self, outputs: Number) -> Any:
         if self.mode is Staging.BY_TAP:
             return outputs
-        return (outputs - 1) * self.row_step + (self.taps - 1) * self.dilation // self.step + 1
+        return (outputs - 1) * self.row_step + (self.covered_taps - 1) * self.dilation // self.step + 1
 
     def tap_offset(self, tap: Number, segment_length: Number) -> Any:
         if self.mode is Staging.BY_PHASE:
@@ -76,6 +111,13 @@ class Blocking:
     channels: Dim
     axes: tuple[StagedAxis[Any], ...]
 
+    @property
+    def most_taps(self) -> tuple[int, int]:
+        """Directly, and between Winograd's transforms."""
+        return math.prod(axis.taps for axis in self.axes), math.prod(
+            axis.between_transforms().taps for axis in self.axes
+        )
+
 
 def _even_share(size: Dim, most: Dim, multiple: int) -> Dim:
     """Cut `size` into equal pieces of at most about `most`."""
@@ -83,22 +125,26 @@ def _even_share(size: Dim, most: Dim, multiple: int) -> Dim:
     return sizes.maximum(sizes.round_up(sizes.ceil_divide(size, pieces), multiple), multiple)
 
 
-def _staged_axis(window: Window, outputs: int, needs_dense: bool) -> StagedAxis[Any]:
-    modes = [Staging.BY_PHASE if needs_dense and window.stride > 1 else Staging.WHOLE, Staging.BY_TAP]
-    options = [StagedAxis(mode, window.taps, window.stride, window.dilation) for mode in modes]
+def _staged_axis(window: Window, outputs: int, unit: int, transform: Winograd | None) -> StagedAxis[Any]:
+    modes = [Staging.BY_PHASE if unit > 1 and window.stride > 1 else Staging.WHOLE, Staging.BY_TAP]
+    options = [StagedAxis.of(mode, window, unit, transform) for mode in ([Staging.WHOLE] if transform else modes)]
     return min(options, key=lambda axis: axis.segments * axis.segment_length(outputs))
 
 
 def choose_blocking(op: Contraction, source_shape: Shape, itemsize: int, target: Target) -> Blocking:
     registers, windows = op.tile, op.windows
     groups, all_channels = source_shape[len(windows) : -1], source_shape[-1]
+    transforms = op.transforms or (None,) * len(windows)
     taps = math.prod(window.taps for window in windows)
     quarter = target.l2_bytes // itemsize // 4
+    spread = math.prod(min(window.stride, window.taps) for window in windows)
 
     # A panel of weights is read once for each register tile, so it has to stay in L2.
     most_channels = max(min(quarter // (taps * registers.panel), _MAX_CHANNELS), 16)
     if registers.across is Lanes.POSITIONS:
         most_channels = 64
+    if op.transforms:
+        most_channels = max(_MAX_TRANSFORMED_CHANNELS // spread, 16)
     fits = isinstance(all_channels, int) and all_channels <= most_channels
     channels = all_channels if fits else _even_share(all_channels, most_channels, 16)
 
@@ -107,40 +153,54 @@ def choose_blocking(op: Contraction, source_shape: Shape, itemsize: int, target:
         group_tile = [_even_share(groups[0], max(128 // nominal(channels), registers.panel), registers.panel)]
     width = nominal(sizes.product(group_tile))
     unit = 1 if registers.across is Lanes.GROUPS else registers.panel
-    most_outputs = sizes.round_up(16 if registers.across is not Lanes.OUTPUTS else 256, unit)
+    most_outputs = sizes.round_up(16 if registers.across is not Lanes.OUTPUTS else _MAX_OUTPUTS, unit)
+    outputs = min(nominal(op.outputs), nominal(most_outputs))
 
-    spread = math.prod(min(window.stride, window.taps) for window in windows)
-    row_elements = width * (nominal(channels) * spread + min(nominal(op.outputs), nominal(most_outputs)))
-    row_unit = registers.lanes if registers.across is Lanes.POSITIONS else 1
-    products = max(width * nominal(all_channels) * taps * min(nominal(op.outputs), nominal(most_outputs)), 1)
-    rows = min(2 * quarter // max(row_elements, 1), max(_MAX_ROWS, min(_LEAST_TASK_PRODUCTS // products, 4096)))
-    rows = max(rows, 4 * registers.rows * row_unit)
-    positions = _position_tile(windows, rows, registers.rows * row_unit, row_unit)
+    # A row is what the inner loops count: a position, a vector of positions, or a Winograd tile.
+    per_row = [transform.outputs if transform else 1 for transform in transforms]
+    units = [count * window.dilation if count > 1 else 1 for count, window in zip(per_row, windows, strict=True)]
+    if registers.across is Lanes.POSITIONS:
+        per_row[-1] = units[-1] = registers.lanes
+    growth = math.prod(transform.points / transform.outputs for transform in transforms if transform)
+    position_elements = max(width * (nominal(channels) * spread * growth + outputs), 1)
+    products = max(width * nominal(all_channels) * taps * outputs, 1)
+    wanted = _WINOGRAD_ROWS * math.prod(per_row) if op.transforms else _MAX_ROWS
+    count = min(
+        int(_CACHE_SHARE * quarter / position_elements), max(wanted, min(_LEAST_TASK_PRODUCTS // products, 4096))
+    )
+    positions = _position_tile(
+        windows, max(count // math.prod(per_row), 4 * registers.rows), per_row, units, registers.rows
+    )
 
     # Where positions give too few tasks, outputs are cut finer; each cut stages the input again.
     tiles = sizes.product(sizes.ceil_divide(w.size, step) for w, step in zip(windows, positions, strict=True))
     if registers.across is Lanes.OUTPUTS:
         cuts = sizes.ceil_divide(_WANTED_TASKS, sizes.maximum(tiles * sizes.product(groups), 1))
-        most_outputs = sizes.clamp(sizes.ceil_divide(op.outputs, cuts), 64 if taps > 1 else 96, most_outputs)
+        most_outputs = sizes.clamp(
+            sizes.ceil_divide(op.outputs, cuts), 96 if taps == 1 or op.transforms else 64, most_outputs
+        )
     tile = (*positions, *group_tile, _even_share(op.outputs, most_outputs, unit))
 
     order = list(range(len(tile)))
     if nominal(all_channels * op.outputs * sizes.product(groups)) * taps > 2 * quarter:
         order = [*order[len(windows) :], *order[: len(windows)]]  # weights that outgrow L2 change slowest
-    axes = [
-        _staged_axis(window, nominal(step), row_unit > 1 and axis == len(windows) - 1)
-        for axis, (window, step) in enumerate(zip(windows, positions, strict=True))
-    ]
+    axes = map(_staged_axis, windows, map(nominal, positions), units, transforms)
     return Blocking(tile, tuple(order), channels, tuple(axes))
 
 
-def _position_tile(windows: tuple[Window, ...], rows: int, multiple: int, least_multiple: int) -> list[Dim]:
-    """A box of about `rows` positions, kept squarish over the axes that have a halo."""
+def _position_tile(
+    windows: tuple[Window, ...], rows: int, per_row: list[int], units: list[int], height: int
+) -> list[Dim]:
+    """A box of about `rows` rows, kept squarish over the axes that have a halo."""
     halos = sum(window.span > window.stride for window in windows[:-1])
-    last = windows[-1].size
-    longest = max(rows // 4**halos, 16 * least_multiple) if halos else rows
-    tile = [sizes.minimum(_even_share(last, longest, multiple), sizes.maximum(sizes.round_up(last, least_multiple), 1))]
-    for window in reversed(windows[:-1]):
+    longest = max(rows // 4**halos, 2 * height) if halos else rows
+    last, multiple = windows[-1].size, math.lcm(height * per_row[-1], units[-1])
+    multiple = multiple if multiple <= longest * per_row[-1] else units[-1]
+    whole = sizes.maximum(sizes.round_up(last, units[-1]), units[-1])
+    tile = [sizes.minimum(_even_share(last, longest * per_row[-1], multiple), whole)]
+    taken = tile[0] // per_row[-1]
+    for window, each, unit in reversed(list(zip(windows[:-1], per_row, units, strict=False))):
         halos -= window.span > window.stride
-        tile.insert(0, _even_share(window.size, sizes.maximum(rows // 3**halos // sizes.product(tile), 1), 1))
+        tile.insert(0, _even_share(window.size, sizes.maximum(rows // 3**halos // taken, 1) * each, unit))
+        taken = taken * (tile[0] // each)
     return tile

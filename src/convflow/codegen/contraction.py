@@ -6,237 +6,231 @@ loops therefore see no borders, strides or layouts, and are compiled once for al
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Sequence
 
-from convflow.codegen.blocking import StagedAxis, Staging, choose_blocking
-from convflow.codegen.builder import BOOL, I8, I64, Index, Reg, Variable
-from convflow.codegen.formats import memory_type
-from convflow.codegen.kernel import Address, Cursor, Cursors, KernelCode, Launch, count_tasks
+from convflow.codegen.blocking import Staging
+from convflow.codegen.builder import BOOL, I64, Index, Reg, Variable
+from convflow.codegen.kernel import Address, Launch, count_tasks
 from convflow.codegen.multiply import Multiplication, multiply_function
-from convflow.codegen.nest import Walk
-from convflow.codegen.transposing import emit_map
+from convflow.codegen.winograd import Pass, input_transform, output_transform
+from convflow.codegen.workspace import Workspace, dense_strides
 from convflow.ir import sizes
 from convflow.ir.executable import ALIGNMENT
-from convflow.ir.expressions import Affine, Buffer, load
-from convflow.ir.plan import Contract, Store
-from convflow.ir.sizes import Dim, Shape, nominal
-from convflow.ops.contraction import Contraction, Lanes
+from convflow.ir.expressions import Affine
+from convflow.ir.plan import Contract
+from convflow.ir.sizes import Dim, nominal
+from convflow.ops.contraction import Lanes, longest_sum
 from convflow.target import Target
 
 
 def emit_contraction(kernel: Contract, target: Target) -> Launch:
-    return _Emitter(kernel, target).emit()
-
-
-def _dense_strides(extents: Sequence[Index], innermost: Index) -> tuple[list[Index], Index]:
-    """Row-major strides, and the size of the whole."""
-    strides: list[Index] = []
-    for extent in reversed(extents):
-        strides.insert(0, innermost)
-        innermost = innermost * extent
-    return strides, innermost
-
-
-class _Emitter:
-    def __init__(self, kernel: Contract, target: Target) -> None:
-        assert isinstance(kernel.op, Contraction)
-        self.kernel, self.op, self.registers = kernel, kernel.op, kernel.op.tile
-        self.rank, self.across = len(self.op.windows), self.registers.across
-        self.element, self.itemsize = memory_type(kernel.sums.dtype), kernel.sums.dtype.itemsize
-        self.blocking = choose_blocking(self.op, kernel.source_shape, self.itemsize, target)
-        self.taps = math.prod(window.taps for window in self.op.windows)
-        self.code = code = KernelCode(target)
-        self.box = code.box(kernel.shape, self.blocking.tile, self.blocking.order)
-        self.axes: list[StagedAxis[Index]] = [
-            StagedAxis(axis.mode, 1, code.size(axis.stride), 1)
-            if axis.taps == 1
-            else StagedAxis(axis.mode, code.argument(axis.taps), code.size(axis.stride), code.argument(axis.dilation))
-            for axis in self.blocking.axes
-        ]
-        self.positions = self.box.extents[: self.rank]
-        self.row_unit = self.registers.lanes if self.across is Lanes.POSITIONS else 1
-        self.positions[-1] = (self.positions[-1] + (self.row_unit - 1)) // self.row_unit * self.row_unit
-        self.lengths = [axis.segment_length(count) for axis, count in zip(self.axes, self.positions, strict=True)]
-        self.plan_memory()
-
-    def plan_memory(self) -> None:
-        """Carve up the scratch memory, and lay out the staged input and the sums over the kernel's axes."""
-        code, tile, channels = self.code, self.blocking.tile, self.blocking.channels
-        width, groups = sizes.product(tile[self.rank : -1]), len(tile) - self.rank - 1
-        pitch = channels * width
-        if isinstance(pitch, int) and pitch * self.itemsize % 1024 == 0:
-            pitch += ALIGNMENT // self.itemsize  # rows a multiple of the page size apart would share a cache set
-        most_staged = sizes.product(
-            a.segments * a.segment_length(n) for a, n in zip(self.blocking.axes, tile, strict=False)
-        )
-        most_rows = sizes.product(tile[: self.rank]) + self.registers.rows * self.row_unit
-        self.scratch_bytes: Dim = 0
-        self.rows, self.tap_table = self.carve(8 * most_rows), self.carve(8 * self.taps)
-        staged = self.carve(most_staged * pitch * self.itemsize)
-        sums = self.carve(most_rows * width * tile[-1] * self.itemsize)
-
-        def layout(base: Reg, extents: Sequence[Index], pitch: Dim, plane: Dim) -> tuple[Cursor, Index]:
-            strides, size = _dense_strides(extents, 1 if self.across is Lanes.POSITIONS else code.size(pitch))
-            channel_stride = code.size({Lanes.OUTPUTS: 1, Lanes.GROUPS: width, Lanes.POSITIONS: plane}[self.across])
-            cursor = Cursor(
-                base, self.element, (*strides, *[int(self.across is Lanes.GROUPS)] * groups, channel_stride)
-            )
-            return cursor, code.size(plane * pitch) if self.across is Lanes.POSITIONS else size
-
-        spans = [axis.segments * length for axis, length in zip(self.axes, self.lengths, strict=True)]
-        self.staged, self.staged_size = layout(staged, spans, pitch, most_staged)
-        self.sums, _ = layout(sums, self.positions, width * tile[-1], most_rows)
-
-        # With few channels, the last axis's taps join them in the innermost loop.
-        last, all_channels = self.blocking.axes[-1], self.kernel.source_shape[-1]
-        adjacent = self.across is Lanes.OUTPUTS and last.mode is Staging.WHOLE and last.dilation == 1
-        adjacent = adjacent and pitch == all_channels
-        self.merged = last.taps > 1 and (adjacent or (all_channels == 1 and last.mode is not Staging.BY_PHASE))
-        self.dense_depth = adjacent if self.merged else self.across is Lanes.OUTPUTS
-
-    def carve(self, size: Dim) -> Reg:
-        start = self.code.scratch.at(self.code.size(self.scratch_bytes), I8)
-        self.scratch_bytes += sizes.round_up(size, ALIGNMENT)
-        return start
-
-    def emit(self) -> Launch:
-        code, kernel = self.code, self.kernel
-        row_count, tap_count = self.fill_tables()
-        channels, block = code.size(kernel.source_shape[-1]), code.size(self.blocking.channels)
+    space = Workspace(kernel, target)
+    code = space.code
+    channels, block = code.size(kernel.source_shape[-1]), code.size(space.blocking.channels)
+    fast = _Winograd(space) if space.op.transforms else None
+    direct = Variable(code.constant(BOOL, True) if fast is None else ~fast.pays())
+    with code.forever() as done:
+        spoiled = Variable(code.index(0))
         # With no channels at all, one empty pass writes the zeros.
         with code.loop(0, code.max(channels, 1), block) as first:
             count = code.min(block, channels - first)
-            self.stage(first, count)
-            self.multiply(first, count, row_count, tap_count)
-        self.finish()
-        flops = 2 * self.taps * sizes.product([*kernel.shape, kernel.source_shape[-1]])
-        return code.launch("contract", count_tasks(kernel.shape, self.blocking.tile), flops, self.scratch_bytes)
+            space.stage(first, count)
+            for directly in code.either(direct.value) if fast else [True]:
+                if fast is None or directly:
+                    _multiply_directly(space, first, count)
+                else:
+                    spoiled.value |= fast.multiply(first, count)
+        # The transforms spread a NaN or an infinity over their whole tile, so such a task is done again.
+        with code.when(spoiled.value.eq(0)):
+            done()
+        direct.value = code.constant(BOOL, True)
+    space.finish()
+    taps = math.prod(window.taps for window in space.op.windows)
+    flops = 2 * taps * sizes.product([*kernel.shape, kernel.source_shape[-1]])
+    return code.launch("contract", count_tasks(kernel.shape, space.blocking.tile), flops, space.scratch_bytes)
 
-    def fill_table(self, table: Reg, counts: Sequence[Index], offset: Callable[[int, Index], Index]) -> Reg:
-        """List a box's points as offsets into the staged input."""
-        filled = Variable(self.code.index(0))
-        with ExitStack() as loops:
-            total: Index = 0
-            for axis, count in enumerate(counts):
-                total = total + offset(axis, loops.enter_context(self.code.loop(0, count))) * self.staged.strides[axis]
-            table.store(total, filled.value)
-            filled.value += 1
-        return filled.value
 
-    def fill_tables(self) -> tuple[Index, Index]:
-        units = [*[1] * (self.rank - 1), self.row_unit]
-        counts = [count // unit for count, unit in zip(self.positions, units, strict=True)]
-        row_count = self.fill_table(self.rows, counts, lambda axis, row: row * units[axis] * self.axes[axis].row_step)
-        self.rows.store(self.code.constant(I64.of(self.registers.rows), 0), row_count)
-        taps = [axis.taps for axis in (self.axes[:-1] if self.merged else self.axes)]
-        return row_count, self.fill_table(
-            self.tap_table, taps, lambda axis, tap: self.axes[axis].tap_offset(tap, self.lengths[axis])
+def _panel(space: Workspace, operand: int, indices: Sequence[Index], first_channel: Index) -> Reg:
+    """Where a panel of packed weights starts. A group axis of size 1 is shared by all groups."""
+    code, (place, shape) = space.code, space.kernel.weights[operand]
+    offset = first_channel * space.registers.panel
+    for index, stride, size in zip(indices, Affine.dense(shape).strides, shape, strict=False):
+        offset = offset + index * code.size(stride * (1 - sizes.equal(size, 1)))
+    return code.argument(Address(place.buffer, 0)).at(offset, space.element)
+
+
+def _multiply_directly(space: Workspace, first_channel: Index, channels: Index) -> None:
+    code, element, panel, rank = space.code, space.element, space.registers.panel, space.rank
+    # With few channels, the last axis's taps join them in the innermost loop.
+    last, all_channels = space.blocking.axes[-1], space.kernel.source_shape[-1]
+    adjacent = space.across is Lanes.OUTPUTS and last.mode is Staging.WHOLE and last.dilation == 1
+    adjacent = adjacent and space.pitch == all_channels and nominal(all_channels) < 32
+    merged = last.taps > 1 and (adjacent or (all_channels == 1 and last.mode is not Staging.BY_PHASE))
+    dense_depth = adjacent if merged else space.across is Lanes.OUTPUTS
+
+    row_count, tap_count = space.fill_tables(space.axes, space.positions, space.staged.strides, rank - merged)
+    depth, depth_stride, tap_stride = channels, space.staged.strides[-1], code.size(all_channels * panel)
+    if merged:
+        axis = space.axes[-1]
+        depth, tap_stride = depth * axis.taps, tap_stride * axis.taps
+        depth_stride = axis.tap_offset(1, space.lengths[-1]) * space.staged.strides[rank - 1]
+    function = code.argument(multiply_function(code.target, element, space.registers, dense_depth))
+    across_groups = space.across is Lanes.GROUPS
+    starts, extents = space.box.starts[rank:], space.box.extents[rank:]
+    with (
+        code.loop(0, extents[0] if across_groups else 1, panel) as group,
+        code.loop(0, extents[-1], 1 if across_groups else panel) as output,
+    ):
+        if across_groups:
+            indices = [(starts[0] + group) // panel, starts[1] + output]
+        else:
+            indices = [*starts[:-1], (starts[-1] + output) // panel]
+        weights = _panel(space, 0, indices, first_channel)
+        job = Multiplication(
+            source=space.staged.base.at(group, element),
+            rows=space.row_table,
+            taps=space.tap_table,
+            weights=weights,
+            sums=space.sums.base.at(group + output * space.sums.strides[-1], element),
+            ahead=weights.at(tap_count * tap_stride, element),
+            row_count=row_count,
+            tap_count=tap_count,
+            depth=depth,
+            depth_stride=depth_stride,
+            weights_tap_stride=tap_stride,
+            sums_row_stride=space.sums.strides[rank - 1] * space.row_unit,
+            sums_column_stride=space.sums.strides[-1],
+            accumulate=first_channel,
         )
+        code.call(function, None, *job)
 
-    def map(self, stores: Sequence[Store], cursors: Cursors, extents: Sequence[Index], shape: Shape) -> None:
-        """Vectors run along the axis that is dense in scratch memory, unless that is very short."""
-        plausible = [nominal(size) for size in shape]
-        plausible[self.rank : -1] = [nominal(size) for size in self.blocking.tile[self.rank : -1]]
-        along = {Lanes.OUTPUTS: len(shape) - 1, Lanes.GROUPS: self.rank, Lanes.POSITIONS: self.rank - 1}[self.across]
-        if plausible[along] < 4:
-            along = self.rank - 1
-        lanes = self.code.target.lanes(4)
-        whole = along >= self.rank and shape[along] % lanes == 0 and self.registers.panel % lanes == 0
-        order = sorted(range(len(shape)), key=lambda axis: axis == along)
-        emit_map(self.code, stores, cursors, Walk(extents, order, along, lanes, not whole), plausible)
 
-    def stage(self, first_channel: Index, channels: Index) -> None:
-        code, kernel = self.code, self.kernel
-        limits = [code.size(size) for size in kernel.source_shape[: self.rank]]
-        corners = [
-            start * axis.stride - code.size(window.before)
-            for start, axis, window in zip(self.box.starts, self.axes, self.op.windows, strict=False)
-        ]
-        overhangs = code.constant(BOOL, False)
-        for corner, limit, axis, length in zip(corners, limits, self.axes, self.lengths, strict=True):
-            end = corner + (axis.segments - 1) * axis.segment_step + (length - 1) * axis.step
-            overhangs = overhangs | (code.index(corner) < 0) | (code.index(end) >= limit)
-        with code.when(overhangs):
-            zeros = self.staged.base, code.constant(I8, 0), self.staged_size * self.itemsize, code.constant(BOOL, False)
-            code.call("llvm.memset.p0.i64", None, *zeros)
+class _Winograd:
+    """The staged input is transformed into planes, one for each point. For each panel, every plane is multiplied as a
+    small convolution of its own, whose taps are the filter's pieces, and the products are transformed back."""
 
-        with ExitStack() as blocks:
-            sources, targets, extents, any_inside = [], [], [], code.index(channels) > 0
-            for corner, limit, axis, length in zip(corners, limits, self.axes, self.lengths, strict=True):
-                segment = blocks.enter_context(code.loop(0, axis.segments))
-                start = corner + segment * axis.segment_step
-                low, high = ((code.max(edge - start, 0) + (axis.step - 1)) // axis.step for edge in (0, limit))
-                sources.append(start + low * axis.step)
-                targets.append(segment * length + low)
-                extents.append(code.min(high, length) - low)
-                any_inside = any_inside & (code.index(extents[-1]) > 0)
-            blocks.enter_context(code.when(any_inside))
-            sources += [*self.box.starts[self.rank : -1], first_channel]
-            cursors = {
-                leaf: self.stepping(cursor.moved(enumerate(sources)))
-                for leaf, cursor in code.cursors([kernel.source]).items()
-            }
-            place = load(Buffer(kernel.source.dtype, 0), Affine(0, ()))
-            cursors[place] = self.staged.moved(enumerate(targets))
-            extents += [*self.box.extents[self.rank : -1], channels]
-            self.map([Store(place, kernel.source)], cursors, extents, kernel.source_shape)
+    def __init__(self, space: Workspace) -> None:
+        self.space, self.code = space, space.code
+        self.transforms = {axis: transform for axis, transform in enumerate(space.op.transforms) if transform}
+        axes, tile = space.blocking.axes, space.blocking.tile
 
-    def stepping(self, cursor: Cursor) -> Cursor:
-        strides = list(cursor.strides)
-        for index, axis in enumerate(self.axes):
-            strides[index] = strides[index] * axis.step if cursor.moves_along(index) else 0
-        return replace(cursor, strides=tuple(strides))
-
-    def multiply(self, first_channel: Index, channels: Index, row_count: Index, tap_count: Index) -> None:
-        code, kernel, element, panel = self.code, self.kernel, self.element, self.registers.panel
-        # A group axis of size 1 is shared by all groups.
-        dense = Affine.dense(kernel.weights_shape).strides
-        steps = [
-            code.size(stride * (1 - sizes.equal(size, 1)))
-            for stride, size in zip(dense[:-3], kernel.weights_shape, strict=False)
-        ]
-        weights = code.argument(Address(kernel.weights.buffer, 0)).at(first_channel * panel, element)
-        tap_stride = code.size(kernel.source_shape[-1] * panel)
-        depth, depth_stride = channels, self.staged.strides[-1]
-        if self.merged:
-            last = self.axes[-1]
-            depth, tap_stride = depth * last.taps, tap_stride * last.taps
-            depth_stride = last.tap_offset(1, self.lengths[-1]) * self.staged.strides[self.rank - 1]
-        function = code.argument(multiply_function(code.target, element, self.registers, self.dense_depth))
-        across_groups = self.across is Lanes.GROUPS
-        starts, extents = self.box.starts[self.rank :], self.box.extents[self.rank :]
-        with (
-            code.loop(0, extents[0] if across_groups else 1, panel) as group,
-            code.loop(0, extents[-1], 1 if across_groups else panel) as output,
-        ):
-            if across_groups:
-                indices = [(starts[0] + group) // panel, starts[1] + output]
-            else:
-                indices = [*starts[:-1], (starts[-1] + output) // panel]
-            for index, step in zip(indices, steps, strict=True):
-                weights = weights.at(index * step, element)
-            job = Multiplication(
-                source=self.staged.base.at(group, element),
-                rows=self.rows,
-                taps=self.tap_table,
-                weights=weights,
-                sums=self.sums.base.at(group + output * self.sums.strides[-1], element),
-                row_count=row_count,
-                tap_count=tap_count,
-                depth=depth,
-                depth_stride=depth_stride,
-                weights_tap_stride=tap_stride,
-                sums_row_stride=self.sums.strides[self.rank - 1] * self.row_unit,
-                sums_column_stride=self.sums.strides[-1],
-                accumulate=first_channel,
+        # Room for the planes after each pass. Inputs are transformed from the last axis on, products from the first.
+        spans = [axis.segments * axis.segment_length(count) for axis, count in zip(axes, tile, strict=False)]
+        rows = list(tile[: space.rank])
+        self.inputs: dict[int, tuple[Reg, Index]] = {}
+        self.products: dict[int, tuple[Reg, Index]] = {}
+        planes = 1
+        for axis, transform in reversed(self.transforms.items()):
+            planes *= transform.points
+            spans[axis], rows[axis] = axes[axis].transformed_length(tile[axis]), tile[axis] // transform.outputs
+            self.inputs[axis] = self.carve(planes, sizes.product(spans) * space.pitch)
+            self.products[axis] = self.carve(
+                planes, (sizes.product(rows) + space.registers.rows) * space.registers.panel
             )
-            code.call(function, None, *job)
+        self.planes = planes
 
-    def finish(self) -> None:
-        kernel = self.kernel
-        roots = [expr for store in kernel.stores for expr in (store.place, store.value)]
-        outside = self.code.cursors(roots, without=kernel.sums)
-        cursors = {leaf: cursor.moved(enumerate(self.box.starts)) for leaf, cursor in outside.items()}
-        self.map(kernel.stores, cursors | {kernel.sums: self.sums}, self.box.extents, kernel.shape)
+    def carve(self, planes: int, elements: Dim) -> tuple[Reg, Index]:
+        """Planes are an odd number of cache lines apart, so that they fall into different cache sets."""
+        line = ALIGNMENT // 4
+        stride = sizes.round_up(elements, 2 * line) + line
+        return self.space.carve(4 * planes * stride), self.code.argument(stride)
+
+    def pays(self) -> Reg:
+        """With few tiles, the larger weights cost more than the fewer products save."""
+        outputs = math.prod(transform.outputs for transform in self.transforms.values())
+        return self.code.argument(sizes.product(self.space.kernel.shape[: self.space.rank]) - 2 * outputs) > 0
+
+    def multiply(self, first_channel: Index, channels: Index) -> Reg:
+        """Returns whether any sum is not finite."""
+        space, code, element, panel = self.space, self.code, self.space.element, self.space.registers.panel
+        spans = self.transform_inputs()
+        source, source_stride = self.inputs[min(self.transforms)]
+        products, products_stride = self.products[min(self.transforms)]
+        inner = [axis.between_transforms() for axis in space.axes]
+        rows = [count // axis.tile_outputs for count, axis in zip(space.positions, space.axes, strict=True)]
+        strides, _ = dense_strides(spans, code.size(space.pitch))
+        row_count, tap_count = space.fill_tables(inner, rows, strides, space.rank)
+
+        function = code.argument(multiply_function(code.target, element, space.registers, True))
+        tap_stride = code.size(space.kernel.source_shape[-1] * panel)
+        terms, taps = longest_sum(space.op.transforms), space.blocking.most_taps[1]
+        block = nominal(space.blocking.channels)
+        depth_step = code.argument(sizes.round_up(-(-block // -(-block // min(block, terms))), 4))
+        tap_step = code.argument(max(terms // block, 1))
+        planes, last_taps = code.argument(self.planes), code.argument(taps - self.zero_taps())
+        starts, spoiled = space.box.starts[space.rank :], Variable(code.index(0))
+        with code.loop(0, space.box.extents[-1], panel) as output:
+            weights = _panel(space, 1, [*starts[:-1], (starts[-1] + output) // panel], first_channel)
+            with code.loop(0, planes) as plane:
+                used = code.select(planes.eq(plane + 1), last_taps, tap_count)
+                with code.loop(0, used, tap_step) as tap, code.loop(0, channels, depth_step) as channel:
+                    start = weights.at((plane * tap_count + tap) * tap_stride + channel * panel, element)
+                    job = Multiplication(
+                        source=source.at(plane * source_stride + channel, element),
+                        rows=space.row_table,
+                        taps=space.tap_table.at(tap, I64),
+                        weights=start,
+                        sums=products.at(plane * products_stride, element),
+                        ahead=start.at(tap_count * tap_stride, element),
+                        row_count=row_count,
+                        tap_count=code.min(tap_step, used - tap),
+                        depth=code.min(depth_step, channels - channel),
+                        depth_stride=1,
+                        weights_tap_stride=tap_stride,
+                        sums_row_stride=panel,
+                        sums_column_stride=0,
+                        accumulate=tap + channel,
+                    )
+                    code.call(function, None, *job)
+            spoiled.value |= self.transform_products(rows, output, first_channel)
+        return spoiled.value
+
+    def zero_taps(self) -> int:
+        """At infinity a piece's weight is its last tap, which lies past the filter's end for a short last piece."""
+        windows = self.space.op.windows
+        if sum(window.taps > 1 for window in windows) > 1:
+            return 0
+        ((axis, transform),) = self.transforms.items()
+        stride = windows[axis].stride
+        return min(transform.pieces * transform.taps * stride - windows[axis].taps, stride)
+
+    def transform_inputs(self) -> list[Index]:
+        """Returns the extents of a plane."""
+        space, code = self.space, self.code
+        spans = [axis.segments * length for axis, length in zip(space.axes, space.lengths, strict=True)]
+        data: tuple[Reg, Index] = (space.staged.base, 0)
+        planes = 1
+        for axis, transform in reversed(self.transforms.items()):
+            staged, (result, stride) = space.axes[axis], self.inputs[axis]
+            strides, _ = dense_strides(spans, code.size(space.pitch))
+            spread, outer_stride = staged.stride * staged.dilation, strides[axis] * spans[axis]
+            spans[axis] = staged.transformed_length(space.positions[axis])
+            count, row = code.size(planes), strides[axis] * spread
+            with code.loop(0, count) as plane:
+                ends = data[0].at(plane * data[1], space.element), result.at(plane * stride, space.element)
+                job = Pass(
+                    *ends, math.prod(spans[:axis]), spans[axis] // spread, 1, row, row, outer_stride, count * stride
+                )
+                code.call(code.argument(input_transform(code.target, transform)), I64, *job)
+            data, planes = (result, stride), planes * transform.points
+        return spans
+
+    def transform_products(self, rows: Sequence[Index], output: Index, accumulate: Index) -> Reg:
+        space, code, panel = self.space, self.code, self.space.registers.panel
+        extents, planes, spoiled = list(rows), self.planes, Variable(code.index(0))
+        several_blocks = space.blocking.channels != space.kernel.source_shape[-1]
+        for axis, transform in self.transforms.items():
+            source, stride = self.products[axis]
+            is_last = axis == max(self.transforms)
+            data = (space.sums.base.at(output, space.element), 0) if is_last else self.products[max(self.transforms)]
+            pitch = space.sums.strides[space.rank - 1] if is_last else panel
+            dilation, planes = space.axes[axis].dilation, planes // transform.points
+            tiles, extents[axis] = extents[axis] // dilation, space.positions[axis]
+            inner, count = math.prod(extents[axis + 1 :]), code.size(planes)
+            function = code.argument(output_transform(code.target, transform, is_last and several_blocks))
+            with code.loop(0, count) as plane:
+                ends = data[0].at(plane * data[1], space.element), source.at(plane * stride, space.element)
+                shape = math.prod(extents[:axis]), tiles, dilation * inner, panel
+                job = Pass(*ends, *shape, pitch, extents[axis] * inner * pitch, count * stride, accumulate)
+                spoiled.value |= code.call(function, I64, *job)
+        return spoiled.value

@@ -1,9 +1,10 @@
 """The inner loops of every contraction: one panel of weights against rows of staged input."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from convflow.codegen.builder import I64, POINTER, Code, Function, Index, Reg, Type, Variable
+from convflow.codegen.builder import I8, I64, POINTER, Code, Function, Index, Reg, Type, Variable
 from convflow.ops.contraction import Lanes, RegisterTile
 from convflow.target import Target
 
@@ -15,6 +16,7 @@ class Multiplication(NamedTuple):
 
     `sums[row, column] (+)= source[rows[row] + taps[tap] + step * depth_stride] * weights[tap, step, column]`,
     over all taps and `depth` steps. `rows` and `sums` have room for a whole last register tile.
+    As many weights as are used are meanwhile fetched from `ahead` into the cache, for the next call.
     """
 
     source: Reg
@@ -22,6 +24,7 @@ class Multiplication(NamedTuple):
     taps: Reg
     weights: Reg
     sums: Reg
+    ahead: Reg
     row_count: Index
     tap_count: Index
     depth: Index
@@ -34,14 +37,21 @@ class Multiplication(NamedTuple):
 
 @cache
 def multiply_function(target: Target, element: Type, tile: RegisterTile, dense_depth: bool) -> Function:
-    code = Code(target, [POINTER] * 5 + [I64] * 8)
+    code = Code(target, [POINTER] * 6 + [I64] * 8)
     job = Multiplication(*code.parameters)
     job = job._replace(depth_stride=1) if dense_depth else job
     # The rows left over go to the lowest tile that holds them.
     heights = range(2, tile.rows, 2)
-    done = Variable(code.index(0))
+    done, ahead = Variable(code.index(0)), Variable(job.ahead)
+    tiles = code.max((job.row_count + tile.rows // 2) // tile.rows, 1)
+    pace = _UNROLL * tile.panel * element.bits // 8 // tiles
+
+    def fetch_ahead() -> None:
+        code.prefetch(ahead.value, level=2)
+        ahead.value = ahead.value.at(pace, I8)
+
     with code.loop(0, job.row_count - max(heights, default=0), tile.rows) as first:
-        _emit_tile(code, job, element, tile, first, tile.rows, _UNROLL if dense_depth else 1)
+        _emit_tile(code, job, element, tile, first, tile.rows, _UNROLL if dense_depth else 1, fetch_ahead)
         done.value = code.index(first + tile.rows)
     left = job.row_count - done.value
     for height in heights:
@@ -51,7 +61,14 @@ def multiply_function(target: Target, element: Type, tile: RegisterTile, dense_d
 
 
 def _emit_tile(
-    code: Code, job: Multiplication, element: Type, tile: RegisterTile, first: Index, height: int, unroll: int
+    code: Code,
+    job: Multiplication,
+    element: Type,
+    tile: RegisterTile,
+    first: Index,
+    height: int,
+    unroll: int,
+    meanwhile: Callable[[], None] | None = None,
 ) -> None:
     vector, columns = element.of(tile.lanes), range(tile.columns)
     rows = [job.source.at(job.rows.load(I64, first + row), element) for row in range(height)]
@@ -78,6 +95,8 @@ def _emit_tile(
         start, weights = job.taps.load(I64, tap), job.weights.at(tap * job.weights_tap_stride, element)
         for low, high, count in [(0, unrolled, unroll), (unrolled, job.depth, 1)][: 1 + (unroll > 1)]:
             with code.loop(low, high, count) as depth:
+                if meanwhile and count > 1:
+                    meanwhile()
                 for step in range(count):
                     emit_step(start + depth * job.depth_stride, weights.at(depth * tile.panel, element), step)
 

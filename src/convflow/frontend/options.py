@@ -8,19 +8,11 @@ from dataclasses import dataclass
 from convflow.errors import DeviceError, InputError
 from convflow.ir.executable import MAX_THREADS
 from convflow.runtime.threads import default_threads
-from convflow.target import Target, current_target
+from convflow.target import CodeOptions, current_target
 
 _UNITS = {"": 1} | {
     f"{prefix}{i}": base**power for power, prefix in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))
 }
-
-
-@dataclass(frozen=True)
-class CodeOptions:
-    """The options that change a finished program, and so are part of its key in the cache."""
-
-    target: Target
-    winograd: bool
 
 
 @dataclass(frozen=True)

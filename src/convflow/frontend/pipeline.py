@@ -4,7 +4,6 @@ import threading
 
 from convflow import debug
 from convflow.codegen.assembler import assemble
-from convflow.frontend.options import CodeOptions
 from convflow.ir.dtypes import container_of, element_dtype
 from convflow.ir.executable import Executable
 from convflow.ir.graph import Region, TensorInfo
@@ -12,6 +11,7 @@ from convflow.ir.plan import format_steps
 from convflow.ir.printing import format_region
 from convflow.ir.sizes import Size
 from convflow.ir.variants import Facts
+from convflow.target import CodeOptions
 from convflow.transforms.channel_scales import fold_channel_scales
 from convflow.transforms.packing import lowering_rules
 from convflow.transforms.rebuild import rebuild
@@ -43,7 +43,7 @@ def compile_region(region: Region, options: CodeOptions) -> Executable:
     with lock:
         debug.show("graph", "typed graph", lambda: format_region(region))
         fold_channel_scales(region)
-        lowered = rebuild(region, lowering_rules(options.target))
+        lowered = rebuild(region, lowering_rules(options))
         debug.show("graph", "lowered graph", lambda: format_region(lowered))
         plan = schedule(lowered)
         debug.show("plan", "plan", lambda: format_steps(plan.steps))

@@ -63,12 +63,12 @@ class Contract(Kernel):
     op: Op
     source: Expr
     source_shape: Shape
-    weights: Load
-    weights_shape: Shape
+    weights: list[tuple[Load, Shape]]
     sums: Load
 
     def reads(self) -> list[Buffer]:
-        return [load.buffer for load in loads(self.source, self.weights, *self.inputs()) if load is not self.sums]
+        weights = (place for place, _ in self.weights)
+        return [load.buffer for load in loads(self.source, *weights, *self.inputs()) if load is not self.sums]
 
 
 @dataclass(eq=False)

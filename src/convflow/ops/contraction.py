@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,10 @@ from convflow.ir.graph import TensorType, Value
 from convflow.ir.sizes import Dim
 from convflow.ops.base import Primitive, ints
 from convflow.ops.convolution import Conv, Window
+from convflow.ops.winograd import Winograd
+
+_ERROR_BUDGET = 3.5e-6  # relative L2; it leaves room under 1e-5 for data that cancels more than noise does
+_ERROR_PER_ROOT_TERM = 2e-8  # of a float32 sum
 
 
 class Lanes(enum.Enum):
@@ -36,24 +41,34 @@ class RegisterTile:
         return self.columns * (1 if self.across is Lanes.POSITIONS else self.lanes)
 
 
+def longest_sum(transforms: Sequence[Winograd | None]) -> int:
+    """How many products may be added up in one go, given that the transforms amplify their rounding errors."""
+    amplification = math.prod(transform.amplification for transform in transforms if transform)
+    return int((_ERROR_BUDGET / _ERROR_PER_ROOT_TERM / amplification) ** 2)
+
+
 @dataclass(frozen=True)
 class Contraction(Primitive):
     """[*positions, *groups, channels] to [*positions, *groups, outputs], with a window on each axis of positions.
 
     Weights are [*groups, panels, taps, channels, panel], and their groups broadcast. Across groups they are
     [panels, outputs, taps, channels, panel]. The last panel is filled up with zeros.
+
+    With `transforms`, a third operand holds the weights again, transformed, with [points, taps] in place of taps.
+    The plain ones still serve short inputs, and tiles that are not finite.
     """
 
     windows: tuple[Window, ...]
     outputs: Dim
     tile: RegisterTile
+    transforms: tuple[Winograd | None, ...] = ()
 
     def infer(self, *inputs: Value) -> TensorType:
         groups = inputs[0].shape[len(self.windows) : -1]
         return TensorType(inputs[0].dtype, (*(window.size for window in self.windows), *groups, self.outputs))
 
     def reference(self, *arrays: Array) -> Array:
-        x, packed = arrays
+        x, packed = arrays[:2]
         rank, (outputs,) = len(self.windows), ints([self.outputs])
         groups, channels, taps = x.shape[rank:-1], x.shape[-1], [window.taps for window in self.windows]
         count = math.prod(groups)

@@ -313,13 +313,13 @@ class _Scheduler:
                 self.write_box(border, whole, [*op.before[:axis], start, *[0] * (x.rank - axis - 1)])
         return Lazy(shape, whole)
 
-    def contract(self, op: Contraction, x: Value, w: Value) -> Lazy:
+    def contract(self, op: Contraction, x: Value, *packed: Value) -> Lazy:
         if not self.is_cheap(x):
             self.store(x)
-        shape, source, weights = op.infer(x, w).shape, self.lazy(x), self.dense(w)
+        shape, source, weights = op.infer(x).shape, self.lazy(x), [(self.dense(w), w.shape) for w in packed]
         place, sums = fresh_place(x.dtype, shape), fresh_place(x.dtype, shape)
         origins = list(dict.fromkeys([self.origin, *source.origins]))
-        kernel = Contract(shape, [Store(place, sums)], origins, op, source.expr, source.shape, weights, w.shape, sums)
+        kernel = Contract(shape, [Store(place, sums)], origins, op, source.expr, source.shape, weights, sums)
         self.timeline.append(kernel, joinable=True)
         return Lazy(shape, place)
 

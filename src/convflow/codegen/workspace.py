@@ -1,0 +1,161 @@
+"""One task of a contraction: its box, its scratch memory, and the way data gets into and out of that."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from convflow.codegen.blocking import StagedAxis, choose_blocking
+from convflow.codegen.builder import BOOL, I8, I64, Index, Reg, Variable
+from convflow.codegen.formats import memory_type
+from convflow.codegen.kernel import Cursor, Cursors, KernelCode
+from convflow.codegen.nest import Walk
+from convflow.codegen.transposing import emit_map
+from convflow.ir import sizes
+from convflow.ir.executable import ALIGNMENT
+from convflow.ir.expressions import Affine, Buffer, load
+from convflow.ir.plan import Contract, Store
+from convflow.ir.sizes import Dim, Shape, nominal
+from convflow.ops.contraction import Contraction, Lanes
+from convflow.target import Target
+
+
+def dense_strides(extents: Sequence[Index], innermost: Index) -> tuple[list[Index], Index]:
+    """Row-major strides, and the size of the whole."""
+    strides: list[Index] = []
+    for extent in reversed(extents):
+        strides.insert(0, innermost)
+        innermost = innermost * extent
+    return strides, innermost
+
+
+class Workspace:
+    """`positions` are the box's extents, rounded up to whole vectors or tiles, and `lengths` the staged segments'."""
+
+    def __init__(self, kernel: Contract, target: Target) -> None:
+        assert isinstance(kernel.op, Contraction)
+        self.kernel, self.op, self.registers = kernel, kernel.op, kernel.op.tile
+        self.rank, self.across = len(self.op.windows), self.registers.across
+        self.element, self.itemsize = memory_type(kernel.sums.dtype), kernel.sums.dtype.itemsize
+        self.blocking = blocking = choose_blocking(self.op, kernel.source_shape, self.itemsize, target)
+        self.code = code = KernelCode(target)
+        self.box = code.box(kernel.shape, blocking.tile, blocking.order)
+        self.axes = [axis.converted(code.size) for axis in blocking.axes]
+        self.positions = [
+            (extent + (axis.unit - 1)) // axis.unit * axis.unit
+            for extent, axis in zip(self.box.extents, self.axes, strict=False)
+        ]
+        self.lengths = [axis.segment_length(count) for axis, count in zip(self.axes, self.positions, strict=True)]
+        self.row_unit = self.registers.lanes if self.across is Lanes.POSITIONS else 1
+        self.scratch_bytes: Dim = 0
+
+        width = sizes.product(blocking.tile[self.rank : -1])
+        self.pitch = blocking.channels * width
+        if self.op.transforms:
+            self.pitch = sizes.round_up(self.pitch, self.registers.lanes)
+        elif isinstance(self.pitch, int) and self.pitch * self.itemsize % 1024 == 0:
+            self.pitch += ALIGNMENT // self.itemsize  # rows a multiple of the page size apart would share a cache set
+        pairs = zip(blocking.axes, blocking.tile, strict=False)
+        most_staged = sizes.product(axis.segments * axis.segment_length(count) for axis, count in pairs)
+        most_rows = sizes.product(blocking.tile[: self.rank]) + self.registers.rows * self.row_unit
+        self.row_table, self.tap_table = self.carve(8 * most_rows), self.carve(8 * sum(blocking.most_taps))
+        spans = [axis.segments * length for axis, length in zip(self.axes, self.lengths, strict=True)]
+        self.staged, self.staged_size = self._layout(spans, self.pitch, most_staged)
+        self.sums, _ = self._layout(self.positions, width * blocking.tile[-1], most_rows)
+
+    def carve(self, size: Dim) -> Reg:
+        start = self.code.scratch.at(self.code.size(self.scratch_bytes), I8)
+        self.scratch_bytes += sizes.round_up(size, ALIGNMENT)
+        return start
+
+    def _layout(self, extents: Sequence[Index], pitch: Dim, plane: Dim) -> tuple[Cursor, Index]:
+        """Room for `plane` positions of `pitch` elements, over the kernel's axes, and how much of it is in use."""
+        code, groups = self.code, self.blocking.tile[self.rank : -1]
+        strides, size = dense_strides(extents, 1 if self.across is Lanes.POSITIONS else code.size(pitch))
+        channel_stride = {Lanes.OUTPUTS: 1, Lanes.GROUPS: sizes.product(groups), Lanes.POSITIONS: plane}[self.across]
+        strides += [*[int(self.across is Lanes.GROUPS)] * len(groups), code.size(channel_stride)]
+        cursor = Cursor(self.carve(plane * pitch * self.itemsize), self.element, tuple(strides))
+        return cursor, code.size(plane * pitch) if self.across is Lanes.POSITIONS else size
+
+    def fill_tables(
+        self, axes: Sequence[StagedAxis[Index]], rows: Sequence[Index], strides: Sequence[Index], tap_axes: int
+    ) -> tuple[Index, Index]:
+        """List the offsets of the rows, and of the taps along the first `tap_axes` axes; returns their counts."""
+        units = [*[1] * (self.rank - 1), self.row_unit]
+        counts = [count // unit for count, unit in zip(rows, units, strict=True)]
+        row_count = self._fill(self.row_table, counts, lambda a, row: row * units[a] * axes[a].row_step * strides[a])
+        self.row_table.store(self.code.constant(I64.of(self.registers.rows), 0), row_count)
+        taps = [axis.taps for axis in axes[:tap_axes]]
+        return row_count, self._fill(
+            self.tap_table, taps, lambda a, tap: axes[a].tap_offset(tap, self.lengths[a]) * strides[a]
+        )
+
+    def _fill(self, table: Reg, counts: Sequence[Index], offset: Callable[[int, Index], Index]) -> Reg:
+        filled = Variable(self.code.index(0))
+        with ExitStack() as loops:
+            total: Index = 0
+            for axis, count in enumerate(counts):
+                total = total + offset(axis, loops.enter_context(self.code.loop(0, count)))
+            table.store(total, filled.value)
+            filled.value += 1
+        return filled.value
+
+    def _map(self, stores: Sequence[Store], cursors: Cursors, extents: Sequence[Index], shape: Shape) -> None:
+        """Vectors run along the axis that is dense in scratch memory, unless that is very short."""
+        plausible = [nominal(size) for size in shape]
+        plausible[self.rank : -1] = [nominal(size) for size in self.blocking.tile[self.rank : -1]]
+        along = {Lanes.OUTPUTS: len(shape) - 1, Lanes.GROUPS: self.rank, Lanes.POSITIONS: self.rank - 1}[self.across]
+        if plausible[along] < 4:
+            along = self.rank - 1
+        lanes = self.code.target.lanes(4)
+        whole = along >= self.rank and shape[along] % lanes == 0 and self.registers.panel % lanes == 0
+        order = sorted(range(len(shape)), key=lambda axis: axis == along)
+        emit_map(self.code, stores, cursors, Walk(extents, order, along, lanes, not whole), plausible)
+
+    def stage(self, first_channel: Index, channels: Index) -> None:
+        code, kernel = self.code, self.kernel
+        limits = [code.size(size) for size in kernel.source_shape[: self.rank]]
+        corners = [
+            start * axis.stride - code.size(window.before)
+            for start, axis, window in zip(self.box.starts, self.axes, self.op.windows, strict=False)
+        ]
+        overhangs = code.constant(BOOL, False)
+        for corner, limit, axis, length in zip(corners, limits, self.axes, self.lengths, strict=True):
+            end = corner + (axis.segments - 1) * axis.segment_step + (length - 1) * axis.step
+            overhangs = overhangs | (code.index(corner) < 0) | (code.index(end) >= limit)
+        with code.when(overhangs):
+            zeros = self.staged.base, code.constant(I8, 0), self.staged_size * self.itemsize, code.constant(BOOL, False)
+            code.call("llvm.memset.p0.i64", None, *zeros)
+
+        with ExitStack() as blocks:
+            sources, targets, extents, any_inside = [], [], [], code.index(channels) > 0
+            for corner, limit, axis, length in zip(corners, limits, self.axes, self.lengths, strict=True):
+                segment = blocks.enter_context(code.loop(0, axis.segments))
+                start = corner + segment * axis.segment_step
+                low, high = ((code.max(edge - start, 0) + (axis.step - 1)) // axis.step for edge in (0, limit))
+                sources.append(start + low * axis.step)
+                targets.append(segment * length + low)
+                extents.append(code.min(high, length) - low)
+                any_inside = any_inside & (code.index(extents[-1]) > 0)
+            blocks.enter_context(code.when(any_inside))
+            sources += [*self.box.starts[self.rank : -1], first_channel]
+            cursors = {
+                leaf: self._stepping(cursor.moved(enumerate(sources)))
+                for leaf, cursor in code.cursors([kernel.source]).items()
+            }
+            place = load(Buffer(kernel.source.dtype, 0), Affine(0, ()))
+            cursors[place] = self.staged.moved(enumerate(targets))
+            extents += [*self.box.extents[self.rank : -1], channels]
+            self._map([Store(place, kernel.source)], cursors, extents, kernel.source_shape)
+
+    def _stepping(self, cursor: Cursor) -> Cursor:
+        strides = list(cursor.strides)
+        for index, axis in enumerate(self.axes):
+            strides[index] = strides[index] * axis.step if cursor.moves_along(index) else 0
+        return replace(cursor, strides=tuple(strides))
+
+    def finish(self) -> None:
+        kernel = self.kernel
+        roots = [expr for store in kernel.stores for expr in (store.place, store.value)]
+        outside = self.code.cursors(roots, without=kernel.sums)
+        cursors = {leaf: cursor.moved(enumerate(self.box.starts)) for leaf, cursor in outside.items()}
+        self._map(kernel.stores, cursors | {kernel.sums: self.sums}, self.box.extents, kernel.shape)

@@ -1,0 +1,119 @@
+"""The cost model that picks a contraction's register tile and algorithm, from its shapes and the target alone.
+
+Costs are cycles on a core that does two multiply-adds and two loads in each.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from convflow.ir.sizes import Shape, nominal
+from convflow.ops.contraction import Lanes, RegisterTile, longest_sum
+from convflow.ops.convolution import Window
+from convflow.ops.winograd import POINT_COUNTS, Winograd
+from convflow.target import Target
+
+_FMA_LATENCY = 4
+_MAX_ROWS = 8  # each row takes an address register
+_MAX_DILATED_TILE = 96  # positions; a task must hold several whole tiles
+_WEIGHT_BYTES_PER_CYCLE = 6  # from memory, where a model's weights mostly are
+_LEAST_GAIN = 1.1
+
+Transforms = tuple[Winograd | None, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A contraction's plausible sizes."""
+
+    windows: tuple[Window, ...]
+    sizes: tuple[int, ...]
+    groups: int
+    outputs: int
+    channels: int
+
+    @staticmethod
+    def of(windows: list[Window], weights: Shape) -> "Layer":
+        *groups, outputs, channels, _ = (max(nominal(size), 1) for size in weights)
+        sizes = tuple(max(nominal(window.size), 1) for window in windows)
+        return Layer(tuple(windows), sizes, math.prod(groups), outputs, channels)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.taps for window in self.windows)
+
+
+def _multiplying(layer: Layer, tile: RegisterTile, rows: int, depth: int) -> float:
+    height = min(rows, tile.rows)
+    products = height * tile.columns
+    fetched = tile.columns + (products if tile.across is Lanes.GROUPS else height)
+    # A tile that loads less for each product leaves more slack, which decides between near equals.
+    step = max(products / 2, fetched / 2, _FMA_LATENCY) + fetched / 20
+    if tile.across is Lanes.GROUPS:
+        panels = math.ceil(layer.groups / tile.panel) * layer.outputs
+    else:
+        panels = layer.groups * math.ceil(layer.outputs / tile.panel)
+    return panels * rows / height * (step * depth + 2 * products)
+
+
+def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool) -> RegisterTile:
+    lanes = target.lanes(max(itemsize, 4))
+    *outer, length = layer.sizes
+
+    def cycles(tile: RegisterTile) -> float:
+        rows = math.prod(outer) * (math.ceil(length / lanes) if tile.across is Lanes.POSITIONS else length)
+        # Moving an element costs a fraction of a cycle where vectors run along channels, and more where not.
+        if tile.across is Lanes.POSITIONS:
+            moving = (layer.groups * (layer.channels + layer.outputs) - 2) * 0.7
+        else:
+            moving = 0 if tile.across is Lanes.GROUPS else layer.groups * 6
+        return _multiplying(layer, tile, rows, layer.channels * layer.taps) + math.prod(layer.sizes) * moving
+
+    tiles = [
+        RegisterTile(across, min((target.registers - columns - 1) // columns, _MAX_ROWS), columns, lanes)
+        for across in Lanes
+        for columns in (1, 2, 3, 4)
+        if across is not Lanes.GROUPS or plain_groups
+    ]
+    return min([*tiles, RegisterTile(Lanes.OUTPUTS, 1, 8, lanes)], key=cycles)
+
+
+def _transforms_for(window: Window) -> list[Winograd | None]:
+    taps = -(-window.taps // window.stride)
+    if taps < 2 or (window.stride > 1 and window.dilation > 1):
+        return [None]
+    whole = [Winograd(points - taps + 1, taps) for points in POINT_COUNTS if points > taps]
+    pieces = [Winograd(side, side, -(-taps // side)) for side in range(3, min(taps, 7))]
+    return [None, *(option for option in whole + pieces if option.outputs * window.dilation <= _MAX_DILATED_TILE)]
+
+
+def choose_transforms(layer: Layer, tile: RegisterTile) -> Transforms:
+    """A Winograd transform or None for each axis; nothing at all where the direct way is as good."""
+    if tile.across is not Lanes.OUTPUTS or layer.channels < tile.lanes // 2:
+        return ()
+
+    def cycles(transforms: Transforms) -> float:
+        planes, rows, taps, moved = 1, 1, 1, 0.0
+        spread = math.prod(window.stride for window in layer.windows)
+        vectors = math.ceil(layer.channels / tile.lanes) * spread + math.ceil(layer.outputs / tile.lanes)
+        growth = 1.0
+        for window, size, transform in zip(layer.windows, layer.sizes, transforms, strict=True):
+            if transform is None:
+                rows, taps = rows * size, taps * window.taps
+                continue
+            planes, taps = planes * transform.points, taps * transform.pieces * window.stride
+            rows *= math.ceil(size / (transform.outputs * window.dilation)) * window.dilation
+            growth *= transform.points / transform.outputs
+            moved += growth * vectors * (1.5 + transform.points / 5)
+        depth = taps * layer.channels
+        sums = math.ceil(depth / longest_sum(transforms))
+        computing = planes * sums * _multiplying(layer, tile, rows, depth // sums)
+        computing += layer.groups * math.prod(layer.sizes) * moved
+        fetching = 4 * layer.groups * planes * depth * layer.outputs / _WEIGHT_BYTES_PER_CYCLE
+        return max(computing, fetching) + min(computing, fetching) / 3
+
+    direct: Transforms = (None,) * len(layer.windows)
+    choices = [[None]] * (len(direct) - 2) + [_transforms_for(window) for window in layer.windows[-2:]]
+    accurate = (option for option in itertools.product(*choices) if longest_sum(option) >= 96)
+    best = min(accurate, key=cycles)
+    return best if cycles(best) * _LEAST_GAIN < cycles(direct) else ()
