@@ -1,5 +1,6 @@
 """Pooling of [batch, channels, *sizes]: a view of the windows, then a reduction."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -202,6 +203,12 @@ def adaptive_max_pool_with_indices(x: Value, counts: Sequence[int]) -> tuple[Val
     return _maxima(x, windows)
 
 
+def from_the_start(indices: Value, size: Dim) -> Value:
+    """A negative index would count from the end; moved this far, it is reported as out of range."""
+    indices = ew.cast(indices, INT64)
+    return ew.where(ew.less(indices, 0), ew.subtract(indices, size), indices)
+
+
 def max_unpool(x: Value, indices: Value, shape: Sequence[Dim], leading: int = 2) -> Value:
     """Zeros of `shape`, with `x` put at `indices`, which count through all axes after the `leading` ones."""
     if not is_integer(indices.dtype) or not x.rank == indices.rank == len(shape):
@@ -212,8 +219,27 @@ def max_unpool(x: Value, indices: Value, shape: Sequence[Dim], leading: int = 2)
         require(sizes.equal(ours, theirs), "the shape ", shape, " does not fit the input ", x)
     shape = views.require_shape(shape)
     room = sizes.product(shape[leading:])
-    # A negative index would count from the end; moved this far, it is reported as out of range.
-    indices = ew.cast(indices, INT64)
-    indices = ew.where(ew.less(indices, 0), ew.subtract(indices, room), indices)
     zeros = ew.full([*shape[:leading], room], 0, x.dtype)
-    return views.reshape(indexing.scatter(zeros, [*range(leading), indices], x), shape)
+    return views.reshape(indexing.scatter(zeros, [*range(leading), from_the_start(indices, room)], x), shape)
+
+
+def overlap_add(columns: Value, image: Sequence[Dim], options: PoolOptions) -> Value:
+    """Sums windows [batch, channels * taps, windows] back into [batch, channels, *image]."""
+    if columns.rank != 3:
+        raise refuse("the columns ", columns, " must be [batch, channels * taps, windows]")
+    channels = columns.shape[1] // max(math.prod(options.taps), 1)
+    zeros = ew.full([columns.shape[0], channels, *image], 0, compute_dtype(columns.dtype))
+    axes, rank = _axes(zeros, options), len(image)
+    updates = views.reshape(columns, [*zeros.shape[:2], *options.taps, *(axis.count for axis in axes)])
+    indices = [
+        ew.add(
+            ew.multiply(positions_along(number, axis.taps, updates.rank), axis.dilation),
+            ew.multiply(positions_along(number + rank, axis.count, updates.rank), axis.stride),
+        )
+        for number, axis in enumerate(axes, 2)
+    ]
+    padded = ew.full([*zeros.shape[:2], *(a.before + a.size + a.after + a.overhang for a in axes)], 0, zeros.dtype)
+    result = indexing.scatter(padded, [0, 1, *indices], ew.cast(updates, zeros.dtype), "add")
+    for number, axis in enumerate(axes, 2):
+        result = views.narrow(result, number, axis.before, axis.size)
+    return ew.cast(result, columns.dtype)

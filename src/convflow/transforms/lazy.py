@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from convflow.errors import UnsupportedError
 from convflow.ir import sizes
 from convflow.ir.dtypes import DType, is_native, storage_dtype
-from convflow.ir.expressions import Affine, Apply, Buffer, Expr, Load, load, loads, parts, reshape_groups
+from convflow.ir.expressions import Affine, Apply, Buffer, Expr, Load, Strided, load, loads, parts, reshape_groups
 from convflow.ir.graph import Origin
 from convflow.ir.sizes import Shape
 from convflow.ops.elementwise import FUNCTIONS
@@ -40,7 +40,11 @@ class Lazy:
         """The layout of its inputs, and of `leading` above all, so that storing it transposes nothing."""
         candidates = [load for load in self.full_loads() if not load.args]
         candidates.sort(key=lambda load: (load.buffer is not leading, load.buffer.data is not None))
-        return candidates[0].affine.memory_order() if candidates else list(range(len(self.shape)))
+        # Failing those, of a gather or a broadcast that moves along several axes, as in upsampling.
+        affines = [load.affine for load in candidates] or [
+            affine for affine in map(_as_if_in_order, loads(self.expr)) if len(set(affine.strides) - {0}) > 2
+        ]
+        return affines[0].memory_order() if affines else list(range(len(self.shape)))
 
     def order_for_reshape(self, shape: Shape) -> list[int]:
         """As near to the preferred layout as lets the reshape be a view."""
@@ -48,6 +52,17 @@ class Lazy:
         runs = [axes for axes, _ in reshape_groups(self.shape, shape) if axes]
         runs.sort(key=lambda axes: preferred.index(axes[-1]))
         return [axis for axis, size in enumerate(self.shape) if size == 1] + [axis for axes in runs for axis in axes]
+
+
+def _as_if_in_order(gather: Load) -> Affine:
+    """The strides that a load would have if each of its indices counted up along the axes that it varies on."""
+    strides = list(gather.affine.strides)
+    for index, (_, step) in zip(gather.args, gather.indexed, strict=True):
+        moving = [part.affine.strides for part in parts(index) if isinstance(part, Strided)]
+        for axis in range(len(strides)):
+            if strides[axis] == 0 and any(other[axis] != 0 for other in moving):
+                strides[axis] = step
+    return Affine(0, tuple(strides))
 
 
 def _repeats(affine: Affine, shape: Shape) -> bool:

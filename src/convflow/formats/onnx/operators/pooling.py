@@ -9,7 +9,7 @@ from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import pooling
 from convflow.ops.convolution import same_padding
-from convflow.ops.facts import sizes_from
+from convflow.ops.facts import sizes_from, static_ints
 from convflow.ops.sources import iota
 
 
@@ -79,8 +79,17 @@ def max_unpool(
     pooling.require_spatial(x, kernel_shape=kernel_shape, strides=strides)
     if output_shape is not None:
         return pooling.max_unpool(x, indices, sizes_from(output_shape), leading=0)
-    padding = explicit_padding(x.rank - 2, pads, "NOTSET")
-    assert padding is not None
+    padding = explicit_padding(x.rank - 2, pads, "NOTSET") or []
     axes = zip(x.shape[2:], kernel_shape, strides, padding, strict=True)
     shape = [(size - 1) * stride + taps - sizes.total(ends) for size, taps, stride, ends in axes]
     return pooling.max_unpool(x, indices, [*x.shape[:2], *shape], leading=0)
+
+
+@onnx_op("Col2Im")
+def overlap_add(
+    columns: Value, image: Value, block: Value, *, dilations: Ints = None, pads: Ints = None, strides: Ints = None
+) -> Value:
+    taps = static_ints(block, "the shape of a block")
+    padding = explicit_padding(len(taps), pads, "NOTSET") or []
+    options = pooling.PoolOptions(taps, strides or [1] * len(taps), dilations or [1] * len(taps), padding)
+    return pooling.overlap_add(columns, sizes_from(image), options)
