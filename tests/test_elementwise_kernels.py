@@ -24,7 +24,7 @@ UNARY += [f"{arc}{name}{hyperbolic}" for arc in ("", "a") for name in ("sin", "c
 
 
 def test_every_function_has_code():
-    assert set(ew.FUNCTIONS) == {*EMITTERS, "cast", "where"}
+    assert set(ew.FUNCTIONS) == {*EMITTERS, "cast", "bitcast", "where"}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -73,12 +73,12 @@ class Backend(base.Backend):
             if len(arrays) != len(names):
                 raise InputError(f"the node takes {len(names)} inputs, {names}, but got {len(arrays)}")
             inputs = dict(zip(names, arrays, strict=True))
-        sides = (
+        given, made = (
             [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(side) if name]
             for side in (node.input, node.output)
         )
         opset = helper.make_opsetid(node.domain, kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
-        model = helper.make_model(helper.make_graph([node], "node", *sides), opset_imports=[opset])
+        model = helper.make_model(helper.make_graph([node], "node", given, made), opset_imports=[opset])
         return cls.prepare(model, device, **kwargs).run(inputs)
 
 

@@ -1,6 +1,7 @@
 """The node tests that come with the `onnx` package, and the list of those that convflow refuses."""
 
 import fnmatch
+import re
 import warnings
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,8 @@ from onnx.backend.test.runner import Runner
 from convflow import onnx_backend
 
 REFUSED_FILE = Path(__file__).parents[1] / "onnx_unsupported.txt"
+# These record a draw of NumPy's generator. `test_onnx_tensor_operators.py` checks their distributions instead.
+_RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
 
 
 @cache
@@ -37,8 +40,18 @@ def _arrays(items):
     return [onnx.numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else item for item in items]
 
 
+def _flattened(results):
+    """Sequences give their lengths and then their tensors: the suite's own walk fails on one that holds a scalar."""
+    for result in results:
+        yield from [np.array(len(result)), *result] if isinstance(result, list) else [result]
+
+
 def check(case):
-    """By the suite's own comparison and tolerances."""
+    """By the suite's own comparison and tolerances, unless it expects one particular random draw."""
     prepared = onnx_backend.prepare(case.model)
-    for inputs, expected in case.data_sets:
-        Runner.assert_similar_outputs(_arrays(expected), prepared.run(_arrays(inputs)), case.rtol, case.atol)
+    for inputs, outputs in case.data_sets:
+        expected, actual = list(_flattened(_arrays(outputs))), list(_flattened(prepared.run(_arrays(inputs))))
+        if _RANDOM.fullmatch(case.name):
+            assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
+        else:
+            Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)

@@ -3,9 +3,11 @@
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from convflow.codegen import maths
 from convflow.codegen.builder import Reg, Variable
-from convflow.codegen.formats import register_type, rounded
+from convflow.codegen.formats import decode, encode, memory_type, register_type, rounded
 from convflow.ir.dtypes import DType
 
 
@@ -13,6 +15,10 @@ def apply(function: str, dtype: DType, operands: Sequence[Reg]) -> Reg:
     code = operands[0].code
     if function == "cast":
         return rounded(operands[0].to(register_type(dtype)), dtype)
+    if function == "bitcast":
+        (x,), bits = operands, memory_type(dtype)
+        raw = encode(x, np.dtype(np.float16)) if x.type.bits > bits.bits else x
+        return decode(raw.bits_as(bits.of(x.type.lanes)), dtype)
     if function == "where":
         return code.select(*operands)
     return rounded(EMITTERS[function](*code.unify(*operands)), dtype)

@@ -74,6 +74,8 @@ class Elementwise(Primitive):
         return TensorType(self.dtype, inputs[0].shape)
 
     def reference(self, *arrays: Array) -> Array:
+        if self.function == "bitcast":
+            return arrays[0].view(self.dtype)
         operands = [compact(array).astype(compute_dtype(array.dtype), copy=False) for array in arrays]
         result = np.asarray(FUNCTIONS[self.function].reference(*operands)).astype(self.dtype, copy=False)
         return np.broadcast_to(result, arrays[0].shape)
@@ -191,6 +193,7 @@ bitwise_not = _define("bitwise_not", _BITS, np.invert, on_sizes=lambda a: 1 - a)
 shift_left = _define("shift_left", _INTEGERS, np.left_shift)
 shift_right = _define("shift_right", _INTEGERS, np.right_shift)
 _define("cast", _ALL, lambda x: x, on_sizes=lambda a: a)
+_define("bitcast", _NUMBERS, lambda x: x)
 _define("where", _ALL, np.where, on_sizes=sizes.select)
 
 
@@ -209,6 +212,23 @@ def cast(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up") 
             raise refuse(f"unknown round_mode {round_mode!r}; use up, down or nearest")
         return host_call("cast", [x], dtype, x.shape, to=dtype.name, saturate=saturate, round_mode=round_mode)
     return not_equal(x, 0) if dtype == BOOL else emit(Elementwise("cast", dtype), x)
+
+
+def bitcast(x: Value, dtype: DType) -> Value:
+    """The same bits as another type of the same width. Kernels widen 16-bit floats, so a NaN's payload may change."""
+    if x.dtype == dtype:
+        return x
+    _require_native(x.dtype)
+    _require_native(dtype)
+    if x.dtype.itemsize != dtype.itemsize:
+        raise refuse("cannot read the bits of ", x, f" as {dtype}, whose width differs")
+    if dtype.itemsize == 1 or not (is_float(x.dtype) or is_float(dtype)):
+        return cast(x, dtype)
+    if x.dtype.name == "bfloat16":  # in a register it cannot be told from float16, but is the top half of a float32
+        return bitcast(cast(shift_right(bitcast(widened(x), INT32), 16), np.dtype(np.int16)), dtype)
+    if is_float(x.dtype) and is_float(dtype):
+        x = bitcast(x, np.dtype(np.int16))
+    return emit(Elementwise("bitcast", dtype), x)
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:

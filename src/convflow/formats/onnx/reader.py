@@ -124,7 +124,8 @@ class _Reader:
         attributes = {name: argument.value for name, argument in arguments.items()}
         written = [argument.proto for argument in arguments.values()]
         output_names = [value.name if value else "" for value in outputs]
-        op = OnnxNode(domain, op_type, opset, attributes, names, output_names, schema and schema.defect(names, written))
+        defect = schema.defect(names, written) if schema else None
+        op = OnnxNode(domain, op_type, opset, attributes, names, output_names, defect)
         if schema and schema.function_opset and not op.translation:
             # A copy, since any part of the parsed file would keep all of it in memory.
             call = onnx.NodeProto(op_type=op_type, domain=domain, input=names, output=output_names, attribute=written)

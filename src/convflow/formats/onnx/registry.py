@@ -1,6 +1,7 @@
 """The table of ONNX operators, and the composite node that applies one."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -87,16 +88,26 @@ class OnnxNode(Composite):
             return expand_region(self.definition(inputs), inputs)
         parameters = translation.signature.parameters
         keywords = self.attributes | ({"node": self} if "node" in parameters else {})
-        if unknown := [name for name in keywords if name not in parameters]:
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if not takes_any and (unknown := [name for name in keywords if name not in parameters]):
             raise refuse(f"the attribute {unknown[0]!r} is not supported", kind=UnsupportedError)
         given = iter(inputs)
         arguments = [next(given) if name else None for name in self.inputs]
         try:
-            translation.signature.bind(*arguments, **keywords)
+            bound = translation.signature.bind(*arguments, **keywords)
         except TypeError as error:
             raise refuse(f"its inputs and attributes do not fit the operator: {error}", kind=ModelError) from None
+        for name, argument in bound.arguments.items():  # operators outside the standard have no schema to check
+            if argument is None and parameters[name].annotation is Value:
+                raise refuse(f"its input {name!r} is missing", kind=ModelError)
         result = translation.function(*arguments, **keywords)
         results = [result] if isinstance(result, Value) else result
         if any(self.outputs[len(results) :]):
             raise refuse(f"it names {len(self.outputs)} outputs, but has only {len(results)}", kind=ModelError)
         return [value for name, value in zip(self.outputs, results, strict=False) if name]
+
+
+def apply(op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+    """The first result of a standard operator in its newest form, for translations that are built on others."""
+    names = ["input" if value else "" for value in inputs]
+    return OnnxNode("", op_type, sys.maxsize, attributes, names, ["output"]).expand(*filter(None, inputs))[0]

@@ -45,7 +45,7 @@ class Schema:
                 raise refuse(f"its inputs and attributes do not fit the operator: {error}", kind=ModelError) from None
         else:
             data = self.standard.get_function_with_opset_version(self.function_opset)
-        function = onnx.FunctionProto.FromString(data)
+        function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
         if not function.node:
             raise refuse("its inputs and attributes do not fit the operator", kind=ModelError)
         function.attribute_proto.extend(self.defaults)

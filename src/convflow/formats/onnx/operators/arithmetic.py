@@ -1,13 +1,17 @@
 """Elementwise arithmetic, comparison, logic and casts."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
+from convflow.errors import ModelError
 from convflow.formats.onnx.registry import onnx_op
 from convflow.formats.onnx.tensors import dtype_of
-from convflow.ir.dtypes import FLOAT64, is_float
+from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, is_float, is_native
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.builder import refuse, same_dtype
 from convflow.ops.matmul import matmul
 
 
@@ -21,6 +25,10 @@ def _binary(op_type: str, function: Callable[[Value, Value], Value]) -> None:
 
 def _variadic(op_type: str, function: Callable[[Value, Value], Value]) -> None:
     onnx_op(op_type)(lambda first, *rest: reduce(function, rest, first))
+
+
+def _in_kernel_type(x: Value) -> Value:
+    return x if is_native(x.dtype) else ew.cast(x, FLOAT32)
 
 
 _unary("Identity", lambda x: x)
@@ -48,6 +56,7 @@ _unary("Expm1", ew.expm1)
 _unary("Log1p", ew.log1p)
 _unary("Sign", ew.sign)
 _unary("BitwiseNot", ew.bitwise_not)
+_unary("IsNaN", lambda x: ew.isnan(_in_kernel_type(x)))
 _unary("Not", ew.bitwise_not)
 _binary("Add", ew.add)
 _binary("Sub", ew.subtract)
@@ -96,3 +105,61 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats."""
     return ew.cast(x, dtype_of(to), bool(saturate), round_mode)
+
+
+@onnx_op("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return ew.cast(x, like.dtype, bool(saturate), round_mode)
+
+
+@onnx_op("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    return ew.bitcast(x, dtype_of(to))
+
+
+@onnx_op("BitShift")
+def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
+    if direction not in ("LEFT", "RIGHT"):
+        raise refuse(f"direction must be 'LEFT' or 'RIGHT', but is {direction!r}", kind=ModelError)
+    return ew.shift_left(x, count) if direction == "LEFT" else ew.shift_right(x, count)
+
+
+@onnx_op("IsInf")
+def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = _in_kernel_type(x)
+    if detect_negative and detect_positive:
+        return ew.isinf(x)
+    if detect_negative or detect_positive:
+        return ew.equal(x, math.inf if detect_positive else -math.inf)
+    return ew.full(x.shape, False, BOOL)
+
+
+@onnx_op("Mean")
+def mean(first: Value, *rest: Value) -> Value:
+    dtype = same_dtype(first, *rest)
+    return ew.cast(ew.divide(reduce(ew.add, map(ew.widened, rest), ew.widened(first)), 1 + len(rest)), dtype)
+
+
+@onnx_op("Gemm", since=7)
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Value:
+    dtype = same_dtype(a, b, c or a)
+    if a.rank != 2 or b.rank != 2:
+        raise refuse("expected two matrices, but got ", a, " and ", b)
+
+    def scaled(x: Value, factor: float) -> Value:
+        return ew.multiply(x if is_float(dtype) or (alpha, beta) == (1, 1) else ew.cast(x, FLOAT64), factor)
+
+    a, b = (views.transpose(x, (1, 0) if swapped else (0, 1)) for x, swapped in ((a, transA), (b, transB)))
+    result = scaled(matmul(ew.widened(a), ew.widened(b)), alpha)
+    if c is not None and beta != 0:
+        result = ew.add(result, views.broadcast_to(scaled(ew.widened(c), beta), result.shape))
+    return ew.cast(result, dtype)

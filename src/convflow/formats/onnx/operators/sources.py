@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from convflow.errors import ModelError
 from convflow.formats.onnx.registry import OnnxNode, onnx_op
 from convflow.formats.onnx.tensors import dtype_of
-from convflow.ir.dtypes import FLOAT32, INT64, Array, DType
+from convflow.ir import sizes
+from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Shape
 from convflow.ops import elementwise as ew
-from convflow.ops import random, views
-from convflow.ops.builder import refuse
-from convflow.ops.facts import sizes_from
+from convflow.ops import random, reductions, views
+from convflow.ops.builder import refuse, require
+from convflow.ops.facts import size_from, sizes_from, static_array
 from convflow.ops.ranges import arange
 from convflow.ops.sources import constant
 
@@ -58,13 +60,13 @@ def _drawing(
 ) -> tuple[Shape, DType, str, int | None]:
     """A node's own seed replaces the run's."""
     if like is not None:
-        sizes, default = like.shape, like.dtype
+        drawn, default = like.shape, like.dtype
     elif shape is not None:
-        sizes, default = views.require_shape(shape), FLOAT32
+        drawn, default = views.require_shape(shape), FLOAT32
     else:
         raise refuse("it has no shape", kind=ModelError)
     own_seed = None if seed is None else int(np.float32(seed).view(np.int32))
-    return sizes, default if dtype is None else dtype_of(dtype), node.outputs[0], own_seed
+    return drawn, default if dtype is None else dtype_of(dtype), node.outputs[0], own_seed
 
 
 @onnx_op("RandomNormal", "RandomNormalLike")
@@ -93,3 +95,44 @@ def random_uniform(
     high: float = 1.0,
 ) -> Value:
     return ew.add(ew.multiply(random.uniform(*_drawing(node, like, shape, dtype, seed)), high - low), low)
+
+
+@onnx_op("Bernoulli")
+def bernoulli(chance: Value, *, node: OnnxNode, dtype: int | None = None, seed: float | None = None) -> Value:
+    shape, result, stream, own_seed = _drawing(node, chance, None, dtype, seed)
+    chance = ew.widened(chance)
+    return ew.cast(ew.less(random.uniform(shape, chance.dtype, stream, own_seed), chance), result)
+
+
+@onnx_op("Multinomial")
+def multinomial(
+    logits: Value, *, node: OnnxNode, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    if logits.rank != 2 or sample_size < 0:
+        raise refuse("expected [batch, classes] and a count of samples, but got ", logits, f" and {sample_size}")
+    require(sizes.at_least(logits.shape[1], 1), "the input ", logits, " has no classes")
+    _, result, stream, own_seed = _drawing(node, logits, None, dtype, seed)
+    chances = reductions.softmax(ew.cast(logits, FLOAT64), [1])
+    ends = views.expand_dims(reductions.scan("add", chances, 1), [1])
+    drawn = random.uniform((logits.shape[0], sample_size, 1), FLOAT64, stream, own_seed)
+    passed = ew.less_equal(ends, ew.multiply(drawn, views.slice_axis(ends, 2, -1, None)))
+    return ew.cast(reductions.reduce("add", ew.cast(passed, INT64), [2], keep=False), result)
+
+
+@onnx_op("Dropout", since=7)
+def inert_dropout(x: Value, *, node: OnnxNode, ratio: float = 0.5) -> list[Value]:
+    return [x, ew.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]
+
+
+@onnx_op("Dropout", since=12)
+def dropout(
+    x: Value, ratio: Value | None = None, training: Value | None = None, *, node: OnnxNode, seed: int | None = None
+) -> list[Value]:
+    if training is None or not static_array(training, "the training mode").any():
+        return [x, ew.full(x.shape, True, BOOL)]
+    wide = ew.widened(x)
+    dropped = ew.cast(constant(0.5) if ratio is None else views.reshape(ratio, []), wide.dtype)
+    valid = ew.bitwise_and(ew.less_equal(0, dropped), ew.less(dropped, 1))
+    require(size_from(valid), "the ratio must be at least 0 and less than 1")
+    kept = ew.less_equal(dropped, random.uniform(x.shape, wide.dtype, node.outputs[0], seed))
+    return [ew.cast(ew.where(kept, ew.divide(wide, ew.subtract(1, dropped)), 0), x.dtype), kept]
