@@ -3,9 +3,8 @@
 import numpy as np
 
 from convflow.codegen.builder import Function
-from convflow.codegen.contraction import emit_contraction
 from convflow.codegen.kernel import Address, Launch, LaunchArgument
-from convflow.codegen.loops import emit_loops
+from convflow.codegen.launches import Launches
 from convflow.codegen.machine import object_code
 from convflow.codegen.pool import worker_function
 from convflow.codegen.slots import assign_slots
@@ -32,9 +31,7 @@ from convflow.ir.plan import (
     BindSizes,
     Branch,
     CallHost,
-    Contract,
     Kernel,
-    Loops,
     Move,
     Plan,
     Repeat,
@@ -64,6 +61,7 @@ class _Assembler:
         self.messages: list[Message] = []
         self.launches: list[LaunchInfo] = []
         self.host_calls: list[HostCallInfo] = []
+        self.emitted = Launches(target)
         self.most_arguments = 0
 
     def new_slot(self) -> int:
@@ -121,10 +119,8 @@ class _Assembler:
                 case Kernel() if 0 in step.shape:
                     for buffer in step.writes():
                         self.reserve(buffer)
-                case Loops():
-                    self.launch(step, emit_loops(step, self.target))
-                case Contract():
-                    self.launch(step, emit_contraction(step, self.target))
+                case Kernel():
+                    self.launch(step, self.emitted.of(step))
                 case WriteSizes():
                     self.reserve(step.buffer)
                     for index, size in enumerate(step.sizes):

@@ -1,6 +1,9 @@
 """The compiler's stages, in order. A warm start never imports this."""
 
+import gc
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from convflow import debug
 from convflow.codegen.assembler import assemble
@@ -22,9 +25,22 @@ lock = threading.RLock()
 """Held while graphs are built: sizes and expressions are interned in shared tables."""
 
 
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Nearly all that the compiler allocates lives to its end, so collecting meanwhile would only take time."""
+    with lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
 def compile_cut(cut: Cut, facts: Facts, options: CodeOptions) -> tuple[Executable, list[TensorInfo]]:
     """The program and what is known of its outputs, which are left unnamed."""
-    with lock:
+    with _compiling():
         region = cut.specialize(facts)
         shapes = [
             tuple(str(size) if isinstance(size, Size) else size for size in value.shape) for value in region.outputs
@@ -40,7 +56,7 @@ def _as_container(info: TensorInfo) -> TensorInfo:
 
 
 def compile_region(region: Region, options: CodeOptions) -> Executable:
-    with lock:
+    with _compiling():
         debug.show("graph", "typed graph", lambda: format_region(region))
         fold_channel_scales(region)
         lowered = rebuild(region, lowering_rules(options))

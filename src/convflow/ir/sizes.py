@@ -9,10 +9,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 _serials = itertools.count()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_caches: list[Any] = []
+
+
+def _remembered(function: _Function) -> _Function:
+    """A graph asks the same few questions of its sizes over and over. Answers last until a bound changes."""
+    _caches.append(lru_cache(maxsize=1 << 13)(function))
+    return cast(_Function, _caches[-1])
 
 
 class Atom:
@@ -47,8 +56,11 @@ class Symbol(Atom):
         return self.lower, self.upper
 
     def assume_at_least(self, lower: int) -> None:
-        self.lower = max(self.lower, lower)
-        Symbol.refinements += 1
+        if lower > self.lower:
+            self.lower = lower
+            Symbol.refinements += 1
+            for cache in _caches:
+                cache.cache_clear()
 
     def __repr__(self) -> str:
         return self.name
@@ -110,11 +122,12 @@ class Size:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size) and self.terms == other.terms
+        return self is other or (isinstance(other, Size) and self._hash == other._hash and self.terms == other.terms)
 
     def __bool__(self) -> bool:
         raise TypeError(f"the size {self} has no truth value until run time")
 
+    @_remembered
     def __add__(self, other: Dim) -> Dim:
         if other == 0:
             return self
@@ -123,6 +136,7 @@ class Size:
             terms[term] = terms.get(term, 0) + factor
         return _polynomial(terms)
 
+    @_remembered
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
@@ -215,6 +229,7 @@ def symbols_of(sizes: Iterable[Dim]) -> frozenset[Symbol]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Size)))
 
 
+@_remembered
 def bounds(size: Dim) -> tuple[float, float]:
     """The least and the greatest value that a size can have; either may be infinite."""
     low: float = 0
@@ -242,6 +257,7 @@ def total(sizes: Iterable[Dim]) -> Dim:
     return result
 
 
+@_remembered
 def floor_divide(a: Dim, b: Dim) -> Dim:
     """Division by zero gives zero, as it does in kernels."""
     if isinstance(b, Size):
@@ -305,10 +321,12 @@ def _extreme(function: str, sign: int, sizes: Iterable[Dim]) -> Dim:
     return kept[0] if len(kept) == 1 else _call(function, *kept)
 
 
+@_remembered
 def minimum(*sizes: Dim) -> Dim:
     return _extreme("min", -1, sizes)
 
 
+@_remembered
 def maximum(*sizes: Dim) -> Dim:
     return _extreme("max", 1, sizes)
 
@@ -318,6 +336,7 @@ def clamp(size: Dim, low: Dim, high: Dim) -> Dim:
     return maximum(minimum(size, high), low)
 
 
+@_remembered
 def broadcast(*sizes: Dim) -> Dim:
     """The size that these broadcast to, given that they do. It is not their maximum: 0 with 1 is 0."""
     parts = list(dict.fromkeys(part for size in sizes for part in _arguments("broadcast", size) if part != 1))
@@ -327,10 +346,12 @@ def broadcast(*sizes: Dim) -> Dim:
     return _call("broadcast", *parts) if len(parts) > 1 else (parts[0] if parts else 1)
 
 
+@_remembered
 def broadcasts_to(size: Dim, target: Dim) -> Dim:
     return 1 if size == target else either(equal(size, 1), equal(size, target))
 
 
+@_remembered
 def at_least(a: Dim, b: Dim) -> Dim:
     low, high = bounds(a - b)
     return 1 if low >= 0 else 0 if high < 0 else _call("is_nonnegative", a - b)
@@ -340,6 +361,7 @@ def less(a: Dim, b: Dim) -> Dim:
     return 1 - at_least(a, b)
 
 
+@_remembered
 def equal(a: Dim, b: Dim) -> Dim:
     difference = a - b
     if isinstance(difference, int):
@@ -408,10 +430,18 @@ def resolve(size: Dim) -> Dim:
     """Apply the equalities that constraints have established."""
     if isinstance(size, int):
         return size
-    aliases = {symbol: resolve(symbol.alias) for symbol in size.symbols if symbol.alias is not None}
-    return substitute(size, aliases) if aliases else size
+    for symbol in size.symbols:
+        if symbol.alias is not None:
+            return resolve(_replaced(size, symbol, symbol.alias))
+    return size
 
 
+@_remembered
+def _replaced(size: Dim, symbol: Symbol, alias: Dim) -> Dim:
+    return substitute(size, {symbol: alias})
+
+
+@_remembered
 def nominal(size: Dim) -> int:
     """A plausible value, for choices of layout that affect only speed."""
     if isinstance(size, int):
