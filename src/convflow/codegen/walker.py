@@ -62,7 +62,7 @@ class _Walker:
                 first, second = (self.registers.load(I64.of(2), slot) for slot in (a, b))
                 self.registers.store(second, a)
                 self.registers.store(first, b)
-            case Opcode.RESERVE:
+            case Opcode.RESERVE | Opcode.EXTEND:
                 with code.when(get(a + 1) < get(b)):
                     self.stop(Status.NEEDS_MEMORY, here)
             case Opcode.FAIL:

@@ -9,11 +9,12 @@ from convflow import debug
 from convflow.codegen.assembler import assemble
 from convflow.ir.dtypes import container_of, element_dtype
 from convflow.ir.executable import Executable
-from convflow.ir.graph import Region, TensorInfo
+from convflow.ir.graph import Region, TensorInfo, Value
 from convflow.ir.plan import format_steps
 from convflow.ir.printing import format_region
 from convflow.ir.sizes import Size
 from convflow.ir.variants import Facts
+from convflow.ops.control import OpenRank
 from convflow.target import CodeOptions
 from convflow.transforms.channel_scales import fold_channel_scales
 from convflow.transforms.packing import lowering_rules
@@ -42,11 +43,13 @@ def compile_cut(cut: Cut, facts: Facts, options: CodeOptions) -> tuple[Executabl
     """The program and what is known of its outputs, which are left unnamed."""
     with _compiling():
         region = cut.specialize(facts)
-        shapes = [
-            tuple(str(size) if isinstance(size, Size) else size for size in value.shape) for value in region.outputs
-        ]
-        outputs = [TensorInfo("", value.dtype, shape) for value, shape in zip(region.outputs, shapes, strict=True)]
+        outputs = [*map(_described, region.outputs[: len(cut.outputs)])]
         return compile_region(region, options), [*map(_as_container, outputs)]
+
+
+def _described(value: Value) -> TensorInfo:
+    shape = tuple(str(size) if isinstance(size, Size) else size for size in value.shape)
+    return TensorInfo("", value.dtype, None if isinstance(value.op, OpenRank) else shape)
 
 
 def _as_container(info: TensorInfo) -> TensorInfo:

@@ -5,12 +5,14 @@ Nothing that is built here runs.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from convflow.ir import sizes
 from convflow.ir.dtypes import DType
 from convflow.ir.graph import Node, TensorType, Value
 from convflow.ir.sizes import Dim, Shape, Symbol
 from convflow.ops.builder import Builder
+from convflow.ops.choices import Choice
 from convflow.ops.expansion import expand_nodes
 from convflow.ops.facts import Undetermined
 
@@ -24,28 +26,34 @@ class Shadow:
         self.examples: dict[Symbol, int] = {}
         self._symbols: dict[str, Symbol] = {}
 
-    def declare(self, value: Value, dtype: DType, shape: Sequence[int | str] | None) -> None:
+    def declare(self, value: Value, dtype: DType, shape: Sequence[Dim | str] | None) -> None:
         """Sizes of one name are taken to be equal. "?" is a size of its own."""
         if shape is not None:
             self.builder.expanded[value] = Value(TensorType(dtype, tuple(map(self._size, shape))))
 
-    def _size(self, size: int | str) -> Dim:
+    def _size(self, size: Dim | str) -> Dim:
         # The builder does not own these symbols, so a check in code that may never run teaches it nothing of them.
-        if isinstance(size, int):
+        if not isinstance(size, str):
             return size
         return (Symbol(size) if size == "?" else self._symbols.setdefault(size, Symbol(size))).size
 
     def expand(self, node: Node) -> None:
         """The outputs' shapes stay unknown if they depend on a rank or a number that only a run will give."""
-        if any(value not in self.builder.expanded and value.known is None for value in node.reads()):
+        if any(
+            value not in self.builder.expanded and value.known is None for value in replace(node, controls=()).reads()
+        ):
             return
         while True:
             try:
                 with self.builder.region():
-                    return expand_nodes([node])
+                    expand_nodes([node])
+                break
             except Undetermined as undetermined:
                 if not self.pin(undetermined.causes):
-                    return None
+                    break
+        for value in node.outputs:
+            if isinstance(self.builder.expanded.get(value), Choice):
+                del self.builder.expanded[value]
 
     def shape(self, value: Value) -> Shape | None:
         typed = self.builder.expanded.get(value)

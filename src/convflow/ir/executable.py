@@ -34,6 +34,7 @@ class Opcode(IntEnum):
     FINISH = 16
     IF_ZERO = 17  # a = b, or c where b is 0
     HOST = 18  # a is the number of a host call, which Python makes
+    EXTEND = 19  # as RESERVE, but the slot keeps its contents
 
 
 class Descriptor(IntEnum):

@@ -128,14 +128,17 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
+    """In a source graph, a node also depends on the producers of its `controls`, without reading those."""
+
     op: Op
     inputs: tuple[Value, ...]
     origin: Origin
     outputs: tuple[Value, ...] = ()
+    controls: tuple[Value, ...] = ()
 
     def reads(self) -> list[Value]:
-        """The inputs, and what the node's regions use from outside."""
-        return [*self.inputs, *(value for region in self.op.regions for value in region.captures())]
+        """The inputs and controls, and what the node's regions use from outside."""
+        return [*self.inputs, *self.controls, *(value for region in self.op.regions for value in region.captures())]
 
 
 @dataclass(frozen=True)

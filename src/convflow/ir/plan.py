@@ -136,6 +136,17 @@ class Move(Step):
 
 
 @dataclass(eq=False)
+class Extend(Step):
+    """Make room for `count` elements in a buffer, keeping what it holds."""
+
+    buffer: Buffer
+    count: Dim
+
+    def writes(self) -> list[Buffer]:
+        return [self.buffer]
+
+
+@dataclass(eq=False)
 class Branch(Step):
     condition: Dim
     if_true: list[Step]
@@ -158,7 +169,10 @@ class Repeat(Step):
 
 @dataclass
 class Plan:
-    """Inputs and outputs are dense, in row-major order. An input's open sizes are bound to its symbols."""
+    """Inputs and outputs are dense, in row-major order. An input's open sizes are bound to its symbols.
+
+    An output does not have those of its axes whose size is -1.
+    """
 
     inputs: list[tuple[Buffer, tuple[Symbol | None, ...]]] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)

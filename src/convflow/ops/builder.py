@@ -146,6 +146,10 @@ class Builder:
         """Raise now if the condition is false, and check it at run time if it may be."""
         if condition == 0:
             raise self.error(*message, kind=ShapeError if kind is InputError else kind)
+        self.check(condition, message, kind)
+
+    def check(self, condition: Dim, message: Sequence[MessagePart], kind: type[Error]) -> None:
+        """At run time, even if it is sure to fail."""
         if condition != 1 and ("check", condition) not in self.shared:
             self.shared["check", condition] = True
             self._scopes[-1].region.checks.append(Check(condition, self._message(message), kind))

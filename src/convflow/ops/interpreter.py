@@ -71,6 +71,18 @@ class _Interpreter:
                         raise check.error("".join(map(str, parts)))
         return [self.array(value) for value in region.outputs]
 
+    def loop(self, op: While, carried: list[Array]) -> list[Array]:
+        going, count, rows = self.size(op.condition), len(carried), list[list[Array]]()
+        while going:
+            self.symbols[op.trip] = len(rows)
+            results = self.run(op.bodies[0], carried, op.changing)
+            carried, going = results[:count], self.size(op.again)
+            rows.append(results[count:])
+        if rows:
+            return [*carried, *map(np.stack, zip(*rows, strict=True))]
+        self.symbols.update(dict.fromkeys(op.symbols, 0))
+        return [*carried, *(np.empty([*map(self.size, type.shape)], type.dtype) for type in op.types[count:])]
+
     def evaluate(self, node: Node) -> Sequence[Array]:
         op, arrays = node.op, [self.array(value) for value in node.inputs]
         if isinstance(op, ReadSizes):
@@ -83,12 +95,7 @@ class _Interpreter:
         if isinstance(op, If):
             return self.run(op.bodies[0 if self.size(op.condition) else 1], [])
         if isinstance(op, While):
-            going, trip = self.size(op.condition), 0
-            while going:
-                self.symbols[op.trip] = trip
-                arrays = self.run(op.bodies[0], arrays, op.changing)
-                going, trip = self.size(op.again), trip + 1
-            return arrays
+            return self.loop(op, arrays)
         assert isinstance(op, Primitive)
         try:
             return [np.asarray(op.map_sizes(self.size).reference(*arrays))]

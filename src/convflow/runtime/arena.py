@@ -59,6 +59,18 @@ class Arena:
         self._blocks[block.ctypes.data] = block
         self.registers[slot], self.registers[slot + 1] = block.ctypes.data, size
 
+    def extend(self, slot: int, size: int, purpose: str) -> None:
+        """Grow and keep the contents. Doubling makes the copies linear in the final size."""
+        old = self._blocks.get(self.registers[slot])
+        doubled = 2 * self.registers[slot + 1]
+        try:
+            self.grow(slot, max(size, doubled), purpose)
+        except LimitError:
+            self.grow(slot, max(size, min(size + size // 8, doubled)), purpose)
+        if old is not None:
+            new = self._blocks[self.registers[slot]]
+            new[: len(old)] = old[: len(new)]
+
     def take(self, slot: int, dtype: DType, shape: list[int]) -> Array:
         """A result that the caller owns: the block itself if it is large and a good fit, else a copy."""
         if 0 in shape:

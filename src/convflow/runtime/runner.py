@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from convflow import errors
 from convflow.errors import Error, LimitError
 from convflow.ir.dtypes import INT64, Array, dtype_named, is_handle
-from convflow.ir.executable import INSTRUCTION_WORDS, Argument, Executable, Register, Status
+from convflow.ir.executable import INSTRUCTION_WORDS, Argument, Executable, Opcode, Register, Status
 from convflow.runtime.arena import Arena
 from convflow.runtime.host_calls import Heap, HostCaller
 from convflow.runtime.loader import NativeCode
@@ -64,16 +64,19 @@ class Runner:
             self._serve(Status(status), arena, heap, timings)
             if deadline is not None and time.monotonic() > deadline:
                 raise LimitError(f"the run took longer than its timeout of {timeout} seconds")
-        results = [arena.take(slot, dtype, [registers[size] for size in sizes]) for slot, dtype, sizes in self._outputs]
+        results = [
+            arena.take(slot, dtype, [n for size in sizes if (n := registers[size]) >= 0])
+            for slot, dtype, sizes in self._outputs
+        ]
         # An arena that an error left half way is dropped.
         self._idle.append(arena)
         return [*map(heap.output, results, self._output_dtypes)] if heap else results
 
     def _serve(self, status: Status, arena: Arena, heap: Heap | None, timings: Array | None) -> None:
         registers, executable = arena.registers, self.executable
-        _, a, b, c = executable.table[registers[_COUNTER] :][:INSTRUCTION_WORDS].tolist()
+        opcode, a, b, c = executable.table[registers[_COUNTER] :][:INSTRUCTION_WORDS].tolist()
         if status is Status.NEEDS_MEMORY:
-            arena.grow(
+            (arena.extend if opcode == Opcode.EXTEND else arena.grow)(
                 a, registers[b], f"node {executable.launches[c].name!r}" if c < len(executable.launches) else "a result"
             )
             registers[_COUNTER] += INSTRUCTION_WORDS

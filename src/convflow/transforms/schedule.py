@@ -26,15 +26,11 @@ from convflow.ir.expressions import (
 )
 from convflow.ir.graph import SEED, Check, Node, Origin, Region, TensorType, Value
 from convflow.ir.plan import (
-    Assign,
     BindSizes,
-    Branch,
     CallHost,
     Contract,
     Loops,
-    Move,
     Plan,
-    Repeat,
     Step,
     Store,
     Verify,
@@ -42,7 +38,7 @@ from convflow.ir.plan import (
 )
 from convflow.ir.sizes import Dim, Shape, Symbol
 from convflow.ops.contraction import Contraction
-from convflow.ops.control import If, While
+from convflow.ops.control import Control, OpenRank
 from convflow.ops.elementwise import Elementwise
 from convflow.ops.facts import ReadSizes
 from convflow.ops.host import HostCall
@@ -53,6 +49,7 @@ from convflow.ops.sources import Iota
 from convflow.ops.views import Broadcast, View
 from convflow.transforms.fusion import Timeline, remove_dead_stores
 from convflow.transforms.lazy import Lazy, fresh_place
+from convflow.transforms.schedule_control import ControlScheduler
 
 _CHEAP = 6  # instructions that are better done twice than stored and loaded
 _MAX_LAZY_PARTS = 64
@@ -60,7 +57,7 @@ _MAX_LAZY_PARTS = 64
 
 def schedule(region: Region) -> Plan:
     plan = Plan()
-    scheduler = _Scheduler(plan.steps)
+    scheduler = Scheduler(plan.steps)
     for value in region.inputs:
         place = scheduler.declare(value)
         symbols = tuple(map(sizes.as_symbol, value.unresolved_shape))
@@ -69,7 +66,8 @@ def schedule(region: Region) -> Plan:
     scheduler.run(region)
     for value in region.outputs:
         scheduler.origin = value.producer.origin if value.producer else Origin(value.name, "copy")
-        plan.outputs.append((scheduler.copy(value).buffer, value.shape))
+        shape = value.op.marked_shape() if isinstance(value.op, OpenRank) else value.shape
+        plan.outputs.append((scheduler.copy(value).buffer, shape))
     remove_dead_stores(plan.steps, {buffer for buffer, _ in plan.outputs})
     return plan
 
@@ -78,7 +76,7 @@ def _literal(array: Array) -> Literal:
     return Literal(array.dtype, (), array.tobytes())
 
 
-class _Scheduler:
+class Scheduler:
     def __init__(self, steps: list[Step]) -> None:
         self.timeline = Timeline(steps)
         self.origin = Origin("", "")
@@ -87,14 +85,16 @@ class _Scheduler:
         self.shared: set[Buffer] = set()
         self.declared: dict[Value, Buffer] = {}
         self.constants: dict[Value, Buffer] = {}
+        self.control = ControlScheduler(self)
 
     def run(self, region: Region) -> None:
         uses = Counter([*(value for node in region.nodes for value in set(node.reads())), *region.outputs])
         waiting = self.verify(region.checks)
         for node in region.nodes:
             self.origin = node.origin
-            result = self.lower(node)
-            if result is not None:
+            if isinstance(node.op, Control):
+                self.control.lower(node, [value for value in node.reads() if uses[value] == 1])
+            elif (result := self.lower(node)) is not None:
                 self.values[node.outputs[0]] = result
             for value in node.outputs:
                 if uses[value] > 1:
@@ -140,10 +140,6 @@ class _Scheduler:
                 self.timeline.append(BindSizes(self.dense(inputs[0]).buffer, op.symbols), op.symbols)
             case HostCall():
                 self.call_host(op, inputs, node.outputs)
-            case If():
-                self.branch(op, node.outputs)
-            case While():
-                self.loop(op, inputs, node.outputs)
             case _:
                 raise AssertionError(f"{op} was not lowered")
         return None
@@ -332,53 +328,3 @@ class _Scheduler:
         results = [(TensorType(value.dtype, bound_shape(value)), self.declare(value).buffer) for value in outputs]
         step = CallHost(op.function, op.attributes, self.origin, operands, results, op.symbols)
         self.timeline.append(step, op.symbols)
-
-    # Control flow
-
-    def nested(
-        self, region: Region, targets: Sequence[Value], symbols: Sequence[Symbol], more: dict[Symbol, Dim]
-    ) -> list[Step]:
-        """A region's steps, ending with the handover of its outputs to `targets`."""
-        self.values, bound = self.values.new_child(), set(self.bound)
-        with self.timeline.block() as steps:
-            self.run(region)
-            if len(region.outputs) == len(targets):
-                self.hand_over(region.outputs, targets, symbols, more)
-        self.values, self.bound = self.values.parents, bound
-        return steps
-
-    def hand_over(
-        self, sources: Sequence[Value], targets: Sequence[Value], symbols: Sequence[Symbol], more: dict[Symbol, Dim]
-    ) -> None:
-        pairs = list(zip(sources, targets, strict=True))
-        moves = [
-            Move(self.copy(source).buffer, self.declared[target]) for source, target in pairs if source is not target
-        ]
-        values = dict(more)
-        for source, target in pairs:
-            found = zip(map(sizes.as_symbol, target.unresolved_shape), source.shape, strict=True)
-            values.update({symbol: size for symbol, size in found if symbol is not None and symbol in symbols})
-        for move in moves:
-            self.timeline.append(move)
-        self.timeline.append(Assign(values), values)
-
-    def branch(self, op: If, outputs: Sequence[Value]) -> None:
-        buffers = [self.declare(value).buffer for value in outputs]
-        if_true, if_false = (self.nested(body, outputs, op.symbols, {}) for body in op.bodies)
-        self.timeline.append(Branch(op.condition, if_true, if_false), [*buffers, *op.symbols])
-
-    def loop(self, op: While, initial: Sequence[Value], outputs: Sequence[Value]) -> None:
-        (body,), going = op.bodies, Symbol("going")
-        for value in body.captures():
-            if self.lazy(value).cost:
-                self.store(value)
-        buffers = [self.declare(value).buffer for value in body.inputs]
-        self.hand_over(initial, body.inputs, op.changing, {op.trip: 0, going: op.condition})
-        self.bound.update([op.trip, *op.changing])
-        steps = self.nested(body, body.inputs, op.changing, {op.trip: op.trip.size + 1, going: op.again})
-        self.timeline.append(Repeat(going, steps), buffers)
-        self.timeline.append(
-            Assign({new: old.size for new, old in zip(op.symbols, op.changing, strict=True)}), op.symbols
-        )
-        for value, buffer in zip(outputs, buffers, strict=True):
-            self.values[value] = Lazy(value.shape, load(buffer, Affine.dense(value.shape)))

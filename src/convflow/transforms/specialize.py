@@ -14,9 +14,12 @@ from convflow.ir.variants import Fact, Facts, FactsNeeded
 from convflow.ops.base import Composite
 from convflow.ops.builder import Builder
 from convflow.ops.containers import declare_elements
+from convflow.ops.control import as_output
 from convflow.ops.expansion import expand_nodes, expanded
 from convflow.ops.facts import Undetermined
+from convflow.transforms.raising import raise_switches
 from convflow.transforms.rewrites import RULES
+from convflow.transforms.variables import thread_variables
 
 
 class Cut:
@@ -28,15 +31,21 @@ class Cut:
     def __init__(self, source: SourceGraph, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> None:
         given = set(feeds.values())
         self.outputs = list(outputs)
-        self.nodes = source.region.needed_for(outputs, given)
-        self.used = used = {*outputs, *(value for node in self.nodes for value in node.reads())}
+        needed = source.region.needed_for(outputs, given)
+        self.used = used = {*outputs, *(value for node in needed for value in node.reads())}
         still_open = {value.name: value for value in source.region.inputs if value not in given}
         self.feeds = {name: value for name, value in {**feeds, **still_open}.items() if value in used}
         self.inputs = [_declared(source, name, value) for name, value in self.feeds.items()]
+        threaded = thread_variables(needed, outputs, given)
+        self.variables, self.written = threaded.variables, threaded.written
+        self.nodes, self._results = raise_switches(threaded.nodes, threaded.outputs, given)
         _refuse_unsupported(self.nodes)
 
     def specialize(self, facts: Facts) -> Region:
-        """The region has an input for each feed, even one whose value is among the facts."""
+        """The region has an input for each feed, even one whose value is among the facts.
+
+        The `variables` are further inputs, and the new values of those `written` further outputs.
+        """
         untyped = [
             Fact("ranks" if info.container else "type", info.name)
             for info in self.inputs
@@ -61,13 +70,16 @@ class Cut:
                     shape, data = facts[whole]
                     value = builder.known(np.frombuffer(data, value.dtype).reshape(shape), value.dtype)
                 builder.expanded[source_value] = value
+            for source_value, state in self.variables.items():
+                region.inputs.append(Value(TensorType(state.initial.dtype, state.initial.shape)))
+                builder.expanded[source_value] = region.inputs[-1]
             try:
                 expand_nodes(self.nodes, set(self.feeds.values()))
+                region.outputs = [as_output(expanded(value)) for value in self._results]
             except Undetermined as undetermined:
                 if any(cause not in fact_for for cause in undetermined.causes):
                     raise UnsupportedError(undetermined.reason) from None
                 raise FactsNeeded(sorted(fact_for[cause] for cause in undetermined.causes)) from None
-            region.outputs = [expanded(value) for value in self.outputs]
         return region
 
 

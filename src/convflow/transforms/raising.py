@@ -1,0 +1,219 @@
+"""Raises Switch and Merge to branches, by giving every value a guard: the condition under which it is alive.
+
+No pattern is matched and no nesting assumed. A guard is a conjunction of atoms, held as a set of bits. Each predicate
+has two atoms, "alive and false" and "alive and true", and a Merge gets one of its own unless its inputs' guards
+simplify to a conjunction. Nodes with one guard share a `Gate`, and the gates follow each other without nesting.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import and_
+
+import numpy as np
+
+from convflow.ir.graph import Node, Op, Origin, Region, Value
+from convflow.ops.dataflow import Merge, Structured, Switch
+from convflow.ops.guarded import AllOf, AnyOf, Decide, Fetch, Forward, Gate, Pick
+
+Guard = int
+ALWAYS: Guard = 0
+
+
+def raise_switches(
+    nodes: Sequence[Node], outputs: Sequence[Value], given: Collection[Value] = (), is_program: bool = True
+) -> tuple[list[Node], list[Value]]:
+    """Nodes without Switch and Merge, and stand-ins for the outputs that raise where those are dead.
+
+    The nodes must be in order. `given` values are fed, and therefore alive.
+    """
+    if not any(isinstance(node.op, Switch | Merge | Structured) for node in nodes):
+        return list(nodes), list(outputs)
+    raiser = _Raiser(given)
+    for node in nodes:
+        raiser.add(node)
+    results = [raiser.fetch(value, is_program) for value in outputs]
+    return raiser.finish(), results
+
+
+def _raise_region(region: Region) -> Region:
+    return Region(region.inputs, *raise_switches(region.needed_for(region.outputs), region.outputs, is_program=False))
+
+
+def _atoms(guard: Guard) -> Iterator[int]:
+    """Oldest first, which puts those that a predicate depends on before its own."""
+    while guard:
+        yield (guard & -guard).bit_length() - 1
+        guard &= guard - 1
+
+
+def _covers(guards: Sequence[Guard], common: Guard) -> bool:
+    """Whether one of the guards is sure to hold where `common` does. A false "no" costs only a run-time test."""
+    known, pending = set(guards), list(guards)
+    while pending and common not in known:
+        guard = pending.pop()
+        for atom in _atoms(guard & ~common):
+            rest = guard ^ 1 << atom
+            if rest | 1 << (atom ^ 1) in known and rest not in known:
+                known.add(rest)
+                pending.append(rest)
+    return common in known
+
+
+@dataclass
+class _Block:
+    guard: Guard
+    place: int
+    nodes: list[Node] = field(default_factory=list)
+
+
+class _Raiser:
+    def __init__(self, given: Collection[Value]) -> None:
+        self.given = given
+        self.guards: defaultdict[Value, Guard] = defaultdict(int)
+        self.producers: dict[Value, tuple[Node, Guard]] = {}
+        self.guard_values = {ALWAYS: Value.of(np.array(1, np.int64))}
+        self.atom_values: list[Value] = []
+        self.first_atoms: dict[Value, int] = {}
+        self.forwarded: dict[Value, Value] = {}
+        self.blocks: list[_Block] = []
+        self.latest: dict[Guard, _Block] = {}
+        self.places: dict[Value, int] = {}
+        self.origin = Origin("", "")
+
+    # Placing nodes
+
+    def place(self, node: Node, guard: Guard = ALWAYS) -> None:
+        """In the guard's latest block, unless something that the node reads comes after that."""
+        block = self.latest.get(guard) if guard else None
+        if block is None or any(self.places.get(value, 0) > block.place for value in node.reads()):
+            block = self.latest[guard] = _Block(guard, len(self.blocks))
+            self.blocks.append(block)
+        block.nodes.append(node)
+        self.places.update(dict.fromkeys(node.outputs, block.place))
+
+    def compute(self, op: Op, inputs: Sequence[Value], count: int = 1) -> tuple[Value, ...]:
+        node = Node(op, tuple(inputs), self.origin, tuple(Value() for _ in range(count)))
+        self.place(node)
+        return node.outputs
+
+    def finish(self) -> list[Node]:
+        exported = {
+            value
+            for block in self.blocks
+            for node in block.nodes
+            for value in node.reads()
+            if self.places.get(value) != block.place
+        }
+        nodes = []
+        for block in self.blocks:
+            if block.guard == ALWAYS:
+                nodes += block.nodes
+                continue
+            outputs = [value for node in block.nodes for value in node.outputs if value in exported]
+            gate = Gate(Region([], block.nodes, outputs))
+            nodes.append(Node(gate, (self.guard_values[block.guard],), block.nodes[0].origin, tuple(outputs)))
+        return nodes
+
+    # Guards
+
+    def all_of(self, guards: Sequence[Guard]) -> Guard:
+        result = ALWAYS
+        for guard in guards:
+            if result | guard not in self.guard_values:
+                operands = self.guard_values[result], self.guard_values[guard]
+                (self.guard_values[result | guard],) = self.compute(AllOf(), operands)
+            result |= guard
+        return result
+
+    def any_of(self, guards: Sequence[Guard]) -> Guard:
+        common = reduce(and_, guards)
+        result = common if _covers(guards, common) else common | 1 << len(self.atom_values)
+        if result not in self.guard_values:
+            (self.guard_values[result],) = self.compute(AnyOf(), [self.guard_values[guard] for guard in guards])
+        if result != common:
+            self.atom_values += [self.guard_values[result]] * 2  # atoms come in pairs; its opposite is never used
+        return result
+
+    def sides(self, pred: Value) -> list[Guard]:
+        """The guards for false and for true. Switches on one predicate share them."""
+        pred = self.forwarded.get(pred, pred)
+        is_new = pred not in self.first_atoms
+        first = self.first_atoms.setdefault(pred, len(self.atom_values))
+        guards = [self.guards[pred] | 1 << atom for atom in (first, first + 1)]
+        if is_new:
+            values = self.compute(Decide(Region(outputs=[pred])), [self.guard_values[self.guards[pred]]], 2)
+            self.atom_values += values
+            self.guard_values.update(zip(guards, values, strict=True))
+        return guards
+
+    def add(self, node: Node) -> None:
+        self.origin = node.origin
+        op, outputs = node.op, tuple(Value() if value in self.given else value for value in node.outputs)
+        if isinstance(op, Structured):
+            op = op.with_regions([*map(_raise_region, op.bodies)])
+        copy = replace(node, op=op, outputs=outputs, controls=())
+        if isinstance(op, Merge):
+            guards = [self.guards[value] for value in node.inputs]
+            guard = self.any_of(guards)
+            operands = tuple(self.guard_values[each] for each in (guard, *guards))
+            self.place(Node(Pick(Region(outputs=[*node.inputs])), operands, node.origin, outputs))
+        else:
+            guard = self.all_of([each for each, _ in self.causes(replace(node, op=op))])
+            if not isinstance(op, Switch):
+                self.place(copy, guard)
+        self.guards.update(dict.fromkeys(outputs, guard))
+        self.producers.update(dict.fromkeys(outputs, (replace(node, op=op, outputs=outputs), guard)))
+        if isinstance(op, Switch):
+            data = self.forwarded.get(node.inputs[0], node.inputs[0])
+            for port, side in zip(outputs, self.sides(node.inputs[1]), strict=True):
+                self.guards[port], self.forwarded[port] = self.all_of([guard, side]), data
+            self.place(Node(Forward(Region(outputs=[data, data])), (), node.origin, outputs))
+
+    def causes(self, node: Node) -> list[tuple[Guard, Value]]:
+        """What can kill an ordinary node. A control edge is alive if its node runs, whichever output names that."""
+        found = [(self.guards[value], value) for value in replace(node, controls=()).reads()]
+        return found + [(self.producers[value][1], value) for value in node.controls if value in self.producers]
+
+    # Dead outputs
+
+    def fetch(self, value: Value, at_run_time: bool) -> Value:
+        if self.guards[value] == ALWAYS:
+            return value
+        self.origin = self.producers[value][0].origin
+        dead = f"the tensor {value.name!r} is dead"
+        remedy = "; fetch it only when its branch is taken, or merge it with the other branch"
+        reasons = [(guard, f"{dead}, because {reason}{remedy}") for guard, reason in self.reasons(value)]
+        guards, messages = zip(*reasons, (self.guard_values[self.guards[value]], dead + remedy), strict=True)
+        return self.compute(Fetch(Region(outputs=[value]), messages, at_run_time), guards)[0]
+
+    def reasons(self, value: Value) -> Iterator[tuple[Value, str]]:
+        """Guards, each with what has happened if it is the first that does not hold."""
+        pending: list[tuple[Value, int, Value | None]] = [(value, atom, None) for atom in _atoms(self.guards[value])]
+        pending.reverse()
+        seen = {atom for _, atom, _ in pending}
+        while pending:
+            value, atom, merged = pending.pop()
+            node, value = self.source_of(value, atom)
+            holds = self.atom_values[atom]
+            if merged is not None:  # this is a cause only if the Merge that it feeds is dead
+                (holds,) = self.compute(AnyOf(), [merged, holds])
+            if isinstance(node.op, Merge):
+                first = node.inputs[0]
+                inner = [each for each in _atoms(self.guards[first] & ~self.guards[value]) if each not in seen]
+                seen.update(inner)
+                pending += [(first, each, holds) for each in reversed(inner)]
+            else:
+                taken = "false" if atom & 1 else "true"
+                yield holds, f"the predicate of the Switch {node.origin.name!r} was {taken}"
+
+    def source_of(self, value: Value, atom: int) -> tuple[Node, Value]:
+        """The first Switch or Merge on a path to the value whose output has this atom, and that output."""
+        while True:
+            node, guard = self.producers[value]
+            causes = [(self.guards[x], x) for x in node.inputs] if isinstance(node.op, Merge) else self.causes(node)
+            earlier = next((cause for each, cause in causes if each >> atom & 1), None)
+            if earlier is None or not guard >> atom & 1:
+                return node, value
+            value = earlier
