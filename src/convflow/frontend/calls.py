@@ -8,15 +8,18 @@ import numpy as np
 
 from convflow.errors import InputError
 from convflow.frontend import eager
+from convflow.frontend.extents import Extent
 from convflow.frontend.graph import Scope, current_scope
 from convflow.frontend.operands import Converted, Operand, Tensor, as_dtype, converted, integer, tensor
 from convflow.frontend.outputs import Output, Symbolic
-from convflow.ir.dtypes import Array, DType
+from convflow.ir.dtypes import INT64, Array, DType
 from convflow.ir.graph import Value
 from convflow.ops import elementwise, sources
 from convflow.ops.base import Composite
+from convflow.ops.facts import size_from
 
 Expansion = Callable[..., Value | Sequence[Value]]
+FED = "fed"
 
 
 @dataclass(frozen=True)
@@ -24,20 +27,25 @@ class Call(Composite):
     """`function(*operands, **options)`. Each operand has a type to be cast to, or None if it was left out.
 
     The function must be a module's own and the options plain data, because their names and text key the cache.
+    With `sizes`, the function gets those too; each that is `FED` is read from one more input, after the operands.
     """
 
     function: Expansion
     dtypes: tuple[DType | None, ...]
     options: tuple[tuple[str, Any], ...]
+    sizes: tuple[int | str | None, ...] | None = None
 
     def expand(self, *inputs: Value) -> Sequence[Value]:
         given = iter(inputs)
         operands = [None if dtype is None else elementwise.cast(next(given), dtype) for dtype in self.dtypes]
-        results = self.function(*operands, **dict(self.options))
+        options = dict(self.options)
+        if self.sizes is not None:
+            options["sizes"] = tuple(size_from(next(given)) if size == FED else size for size in self.sizes)
+        results = self.function(*operands, **options)
         return [results] if isinstance(results, Value) else results
 
     def __repr__(self) -> str:
-        return f"{self.function.__module__}.{self.function.__qualname__}{self.dtypes}{self.options}"
+        return f"{self.function.__module__}.{self.function.__qualname__}{self.dtypes}{self.options}{self.sizes}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +62,19 @@ def apply(
     operands: Sequence[Operand | None],
     name: str | None = None,
     result: DType | list[DType] | None = None,
+    sizes: Sequence[Any] | None = None,
     **options: Any,
 ) -> Any:
-    """`result` is the type of the result, by default the first operand's; a list of types gives a list of results."""
-    call = Call(function, tuple(None if x is None else x.dtype for x in operands), tuple(options.items()))
+    """`result` is the type of the result, by default the first operand's; a list of types gives a list of results.
+
+    `sizes` are integers that may be open sizes or scalar `Output`s, and that an eager call compiles nothing for.
+    """
     given = [x.source if isinstance(x, Converted) else x for x in operands if x is not None]
+    template = None
+    if sizes is not None:
+        in_graph = any(isinstance(item, Symbolic | Extent) for item in (*given, *sizes))
+        template = tuple(_size_entry(size, given, in_graph) for size in sizes)
+    call = Call(function, tuple(None if x is None else x.dtype for x in operands), tuple(options.items()), template)
     dtypes = result if isinstance(result, list) else [call.dtypes[0] if result is None else result]
     results: Sequence[Array | Output]
     if graph := next((x.graph for x in given if isinstance(x, Output)), None):
@@ -68,6 +84,18 @@ def apply(
     else:
         results = eager.run(op_type, call, given, len(dtypes))  # type: ignore[arg-type]
     return list(results) if isinstance(result, list) else results[0]
+
+
+def _size_entry(size: Any, inputs: list[Array | Output], in_graph: bool) -> int | str | None:
+    """What stands for a size in a `Call`. One that is fed joins the inputs."""
+    if isinstance(size, Symbolic | Extent):
+        inputs.append(size._as_output())
+        return FED
+    number = None if size is None else integer(size, "a size or a position")
+    if number is None or number == -1 or in_graph:
+        return number
+    inputs.append(np.array(max(-(2**62), min(number, 2**62)), INT64))
+    return FED
 
 
 def scope_for(*items: Any) -> Scope:

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from convflow.errors import InputError
 from convflow.ir import sizes
 from convflow.ir.sizes import Dim, Size
@@ -71,11 +73,21 @@ class Extent:
     __mod__, __rmod__ = _both_ways(operator.mod)
     __truediv__, __rtruediv__ = _both_ways(operator.truediv, exact=False)
     __pow__, __rpow__ = _both_ways(operator.pow, exact=False)
+    __lshift__, __rlshift__ = _both_ways(operator.lshift, exact=False)
+    __rshift__, __rrshift__ = _both_ways(operator.rshift, exact=False)
+    __and__, __rand__ = _both_ways(operator.and_, exact=False)
+    __or__, __ror__ = _both_ways(operator.or_, exact=False)
     __lt__, __gt__ = _both_ways(operator.lt, exact=False)
     __le__, __ge__ = _both_ways(operator.le, exact=False)
 
     def __neg__(self) -> Any:
         return self * -1
+
+    def __abs__(self) -> int:
+        return abs(int(self))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __eq__(self, other: object) -> bool:
         """In a graph: whether they are provably equal, or `other` is this size's name."""
@@ -99,10 +111,21 @@ class Extent:
             )
         return number
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(int(self), dtype)
+
     def __bool__(self) -> bool:
         return int(self) != 0
 
     def __repr__(self) -> str:
+        number = self.graph._shadow.number(self._size)
+        return self._name if number is None else str(number)
+
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec) if spec else repr(self)
+
+    @property
+    def _name(self) -> str:
         size = sizes.resolve(self._size)
         if symbol := sizes.as_symbol(size):
             return symbol.name

@@ -12,7 +12,8 @@ from convflow.errors import InputError, UnsupportedError
 from convflow.frontend.extents import Extent
 from convflow.frontend.feeds import as_array, is_literal
 from convflow.frontend.outputs import Output, Symbolic
-from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, dtype_named, is_float, is_native
+from convflow.frontend.traced_floats import TracedFloat
+from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, Array, DType, dtype_named, is_float, is_native
 
 Tensor: TypeAlias = Any
 """An `Output`, or anything that NumPy or DLPack can read."""
@@ -65,7 +66,7 @@ def _literal(data: Any, dtype: DType) -> Array:
 
 
 def converted(data: Tensor, dtype: DType) -> Operand:
-    found = tensor(data)
+    found = data.exact if isinstance(data, TracedFloat) else tensor(data)
     if found.dtype == dtype:
         return found
     return _literal(data, dtype) if is_literal(data) else Converted(found, dtype)
@@ -90,18 +91,17 @@ def common(*items: Tensor, at_least: DType = BOOL) -> list[Operand]:
     Python's numbers and lists, and open sizes, take the type of the tensors beside them, unless of a higher kind.
     """
     found = [tensor(item) for item in items]
-    weak = [is_literal(item) or isinstance(item, Extent) for item in items]
+    weak = [is_literal(item) or isinstance(item, Extent | TracedFloat) for item in items]
     dtype = reduce(promote, (x.dtype for x, is_weak in zip(found, weak, strict=True) if not is_weak), BOOL)
     dtype = max(dtype, *(x.dtype for x, is_weak in zip(found, weak, strict=True) if is_weak), at_least, key=_level)
-    return [converted(item if is_literal(item) else x, dtype) for item, x in zip(items, found, strict=True)]
+    return [
+        converted(item if is_literal(item) or isinstance(item, TracedFloat) else x, dtype)
+        for item, x in zip(items, found, strict=True)
+    ]
 
 
 def floating(x: Tensor) -> Operand:
     return common(x, at_least=FLOAT32)[0]
-
-
-def numeric(x: Tensor) -> Operand:
-    return common(x, at_least=INT64)[0]
 
 
 def integer(value: Any, what: str) -> int:
@@ -133,6 +133,6 @@ def per_axis(values: Any, count: int, what: str) -> tuple[int, ...]:
 
 
 def real(value: Any, what: str) -> float:
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, numbers.Real | Extent | TracedFloat):
         raise InputError(f"{what} must be a number, but is {value!r}")
     return float(value)

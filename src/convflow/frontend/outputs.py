@@ -175,7 +175,7 @@ class Output(Symbolic):
     @property
     def _info(self) -> TensorInfo:
         shape = self.shape
-        named = None if shape is None else tuple(size if isinstance(size, int) else str(size) for size in shape)
+        named = None if shape is None else tuple(size if isinstance(size, int) else size._name for size in shape)
         return TensorInfo(self.name, self.dtype, named)
 
     def __hash__(self) -> int:

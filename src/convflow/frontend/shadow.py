@@ -4,13 +4,16 @@ Each node is expanded once as it is added, only to learn its shapes and to raise
 Nothing that is built here runs.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from convflow.ir import sizes
-from convflow.ir.dtypes import DType
+from convflow.ir.dtypes import INT64, DType
 from convflow.ir.graph import Node, TensorType, Value
-from convflow.ir.sizes import Dim, Shape, Symbol
+from convflow.ir.sizes import Dim, Shape, Size, Symbol
 from convflow.ops.builder import Builder
 from convflow.ops.choices import Choice
 from convflow.ops.expansion import expand_nodes
@@ -36,6 +39,18 @@ class Shadow:
         if not isinstance(size, str):
             return size
         return (Symbol(size) if size == "?" else self._symbols.setdefault(size, Symbol(size))).size
+
+    def set_example_shape(self, value: Value, shape: Sequence[int]) -> None:
+        """For an input whose sizes are all open."""
+        for size, number in zip(self.builder.expanded[value].shape, shape, strict=True):
+            self.examples.update(dict.fromkeys(sizes.symbols_of([size]), number))
+
+    def set_example_value(self, value: Value, number: int) -> Size:
+        """For an int64 scalar input, which then counts as a size."""
+        symbol = Symbol(value.name, lower=-math.inf)
+        self.examples[symbol] = number
+        self.builder.expanded[value] = self.builder.known(np.array(symbol.size, object), INT64)
+        return symbol.size
 
     def expand(self, node: Node) -> None:
         """The outputs' shapes stay unknown if they depend on a rank or a number that only a run will give."""

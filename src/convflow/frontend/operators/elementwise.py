@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from convflow.errors import InputError
 from convflow.frontend.calls import apply
 from convflow.frontend.operands import Tensor, as_dtype, common, converted
-from convflow.ir.dtypes import BOOL, FLOAT32, INT64, DType, compute_dtype, is_float
+from convflow.ir.dtypes import BOOL, FLOAT32, INT64, DType, dtype_named, is_float
 from convflow.ir.graph import Value
 from convflow.ops import activations
 from convflow.ops import elementwise as ew
@@ -69,29 +69,45 @@ def _on_floats(rule: _Rule) -> _Rule:
     return lambda x: rule(x) if is_float(x.dtype) else x
 
 
-def _widened(rule: _Rule) -> _Rule:
-    """For a rule of several steps, so that 16-bit floats are rounded once."""
-    return lambda *xs: ew.cast(rule(*(ew.cast(x, compute_dtype(x.dtype)) for x in xs)), xs[0].dtype)
-
-
+@ew.rounded_once
 def _floor_divide(a: Value, b: Value) -> Value:
     if not is_float(a.dtype):
         return ew.floor_divide(a, b)
+    b = ew.widened(b)
     # The rounded quotient may reach an integer that the true one is just short of, as in 1 // 0.1.
     exact = ew.round_even(ew.divide(ew.subtract(a, ew.remainder(a, b)), b))
     return ew.where(ew.equal(exact, exact), exact, ew.floor(ew.divide(a, b)))
+
+
+def _nextafter(x: Value, goal: Value) -> Value:
+    """Floats of one sign are ordered as their bits are."""
+    bits = ew.bitcast(x, dtype_named(f"int{8 * x.dtype.itemsize}"))
+    outward = ew.equal(ew.less(x, goal), ew.less(0, x))
+    moved = ew.bitcast(ew.where(outward, ew.add(bits, 1), ew.subtract(bits, 1)), x.dtype)
+    least = ew.copysign(ew.bitcast(ew.as_value(1, bits.dtype), x.dtype), goal)
+    result = ew.where(ew.equal(x, goal), goal, ew.where(ew.equal(x, 0), least, moved))
+    return ew.where(ew.bitwise_or(ew.isnan(x), ew.isnan(goal)), ew.add(x, goal), result)
 
 
 add = _binary("add", "Add", ew.add, INT64)
 subtract = _binary("subtract", "Sub", ew.subtract, INT64)
 multiply = _binary("multiply", "Mul", ew.multiply, INT64)
 divide = _binary("divide", "Div", ew.divide, FLOAT32)
-floor_divide = _binary("floor_divide", "FloorDiv", _widened(_floor_divide), INT64)
+floor_divide = _binary("floor_divide", "FloorDiv", _floor_divide, INT64)
 remainder = _binary("remainder", "FloorMod", ew.remainder, INT64)
 pow = _binary("pow", "Pow", ew.power, INT64)
 maximum = _binary("maximum", "Maximum", ew.maximum)
 minimum = _binary("minimum", "Minimum", ew.minimum)
+atan2 = _binary("atan2", "Atan2", ew.atan2, FLOAT32)
+copysign = _binary("copysign", "CopySign", ew.copysign, FLOAT32)
+hypot = _binary("hypot", "Hypot", ew.hypot, FLOAT32)
+logaddexp = _binary("logaddexp", "LogAddExp", ew.logaddexp, FLOAT32)
+nextafter = _binary("nextafter", "NextAfter", _nextafter, FLOAT32)
 
+isnan = _unary("isnan", "IsNan", ew.isnan, result=BOOL)
+isinf = _unary("isinf", "IsInf", ew.isinf, result=BOOL)
+isfinite = _unary("isfinite", "IsFinite", ew.isfinite, result=BOOL)
+signbit = _unary("signbit", "SignBit", lambda x: ew.less(ew.copysign(1, x), 0), result=BOOL)
 equal = _binary("equal", "Equal", ew.equal, result=BOOL)
 not_equal = _binary("not_equal", "NotEqual", ew.not_equal, result=BOOL)
 less = _binary("less", "Less", ew.less, result=BOOL)
@@ -117,7 +133,11 @@ square = _unary("square", "Square", lambda x: ew.multiply(x, x), INT64)
 floor = _unary("floor", "Floor", _on_floats(ew.floor), BOOL)
 ceil = _unary("ceil", "Ceil", _on_floats(ew.ceil), BOOL)
 round = _unary("round", "Round", _on_floats(ew.round_even), BOOL)
-trunc = _unary("trunc", "Trunc", _on_floats(lambda x: ew.where(ew.less(x, 0), ew.ceil(x), ew.floor(x))), BOOL)
+trunc = _unary("trunc", "Trunc", ew.trunc, BOOL)
+sign = _unary("sign", "Sign", ew.sign, BOOL)
+real = _unary("real", "Real", _same, BOOL)
+conj = _unary("conj", "Conj", _same, BOOL)
+imag = _unary("imag", "Imag", lambda x: ew.full(x.shape, 0, x.dtype), BOOL)
 reciprocal = _unary("reciprocal", "Reciprocal", lambda x: ew.divide(1, x))
 sqrt = _unary("sqrt", "Sqrt", ew.sqrt)
 exp = _unary("exp", "Exp", ew.exp)
@@ -126,6 +146,17 @@ log = _unary("log", "Log", ew.log)
 log1p = _unary("log1p", "Log1p", ew.log1p)
 sin = _unary("sin", "Sin", ew.sin)
 cos = _unary("cos", "Cos", ew.cos)
+tan = _unary("tan", "Tan", ew.tan)
+asin = _unary("asin", "Asin", ew.asin)
+acos = _unary("acos", "Acos", ew.acos)
+atan = _unary("atan", "Atan", ew.atan)
+log2 = _unary("log2", "Log2", ew.log2)
+log10 = _unary("log10", "Log10", ew.log10)
+sinh = _unary("sinh", "Sinh", ew.sinh)
+cosh = _unary("cosh", "Cosh", ew.cosh)
+asinh = _unary("asinh", "Asinh", ew.asinh)
+acosh = _unary("acosh", "Acosh", ew.acosh)
+atanh = _unary("atanh", "Atanh", ew.atanh)
 tanh = _unary("tanh", "Tanh", ew.tanh)
 sigmoid = _unary("sigmoid", "Sigmoid", ew.sigmoid)
 relu = _unary("relu", "Relu", activations.relu, INT64)

@@ -1,0 +1,166 @@
+"""`cf.jit`: a Python function run once on `Output`s, and the graph that it builds compiled."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from convflow.errors import InputError
+from convflow.frontend.calls import placeholder
+from convflow.frontend.extents import Extent
+from convflow.frontend.graph import Graph, current_scope, is_building
+from convflow.frontend.operands import tensor
+from convflow.frontend.options import check_options
+from convflow.frontend.outputs import Deferred, Output, Symbolic
+from convflow.frontend.program import compile
+from convflow.frontend.traced_floats import TracedFloat
+from convflow.frontend.trees import flatten, unflatten
+from convflow.ir.dtypes import FLOAT64, INT64
+
+_MAX_TRACES = 64
+
+
+class _Trace:
+    """It serves every call whose arguments agree on `_assumed`: (leaf, axis or None for its value, number)."""
+
+    def __init__(
+        self, function: Callable[..., Any], structure: Any, leaves: list[Any], options: dict[str, Any]
+    ) -> None:
+        self._assumed: set[tuple[int, int | None, Any]] = set()
+        self._feeds: dict[str, int] = {}
+        with Graph() as graph:
+            graph._shadow.tracing = True
+            stand_ins = [self._stand_in(index, leaf) for index, leaf in enumerate(leaves)]
+            args, kwargs = unflatten(structure, iter(stand_ins))
+            results: list[Any] = []
+            self._structure = flatten(function(*args, **kwargs), results)
+            self._results = [_fetch(result) for result in results]
+        graph._shadow.examples.clear()  # whatever outlives the trace can no longer add to its assumptions
+        graph._shadow.tracing = False
+        for index, stand_in in enumerate(stand_ins):
+            if isinstance(stand_in, Extent) and isinstance(number := graph._shadow.number(stand_in._size), int):
+                self._assumed.add((index, None, _identity(number)))
+            elif isinstance(stand_in, Output) and index in self._feeds.values():
+                fixed = enumerate(stand_in.shape or ())
+                self._assumed.update((index, axis, size) for axis, size in fixed if isinstance(size, int))
+        outputs = [result for result, convert in self._results if convert]
+        self._program = compile(graph, outputs, **options) if outputs else None
+        needed = {info.name for info in self._program.inputs} if self._program else set()
+        self._feeds = {name: index for name, index in self._feeds.items() if name in needed}
+
+    def _stand_in(self, index: int, leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray) and not _is_number(leaf):
+            return leaf
+        if isinstance(leaf, np.ndarray):
+            output = placeholder(
+                leaf.dtype, [f"argument{index}.{axis}" for axis in range(leaf.ndim)], f"argument{index}"
+            )
+            output.graph._shadow.set_example_shape(output._value, leaf.shape)
+        else:
+            output = placeholder(INT64 if isinstance(leaf, int) else FLOAT64, [], f"argument{index}")
+        self._feeds[output.name] = index
+        if isinstance(leaf, int):
+            return Extent(output.graph, output.graph._shadow.set_example_value(output._value, leaf), lambda: output)
+
+        def read() -> float:
+            self._assumed.add((index, None, _identity(leaf)))
+            return float(leaf)
+
+        return TracedFloat(output, read) if isinstance(leaf, float) else output
+
+    def fits(self, leaves: Sequence[Any]) -> bool:
+        return all(
+            (_identity(leaves[index]) if axis is None else leaves[index].shape[axis]) == number
+            for index, axis, number in self._assumed
+        )
+
+    def run(self, leaves: Sequence[Any]) -> Any:
+        arrays = (
+            self._program.run({name: leaves[index] for name, index in self._feeds.items()}) if self._program else {}
+        )
+        results, given = [], set()
+        for result, convert in self._results:
+            if convert:
+                results.append(convert(arrays[result].copy() if result in given else arrays[result]))
+                given.add(result)
+            else:
+                results.append(result.copy() if isinstance(result, np.ndarray) else result)
+        return unflatten(self._structure, iter(results))
+
+
+def _identity(number: float) -> str:
+    """Unlike the number, this equals itself for NaN, and tells -0.0 from 0.0."""
+    return repr(number)
+
+
+def _is_number(leaf: Any) -> bool:
+    return type(leaf) is float or (type(leaf) is int and abs(leaf) < 2**62)
+
+
+def _fetch(result: Any) -> tuple[Any, Callable[[Any], Any] | None]:
+    """A tensor's name and what makes a result of its array, or else a result that is the same for every call."""
+    if isinstance(result, TracedFloat):
+        return result.exact.name, float
+    if isinstance(result, Symbolic | Extent):
+        output = result._as_output()
+        current_scope().graph._require_visible(output, "the traced function's result")
+        return output.name, int if isinstance(result, Extent) else np.asarray
+    return result.copy() if isinstance(result, np.ndarray) else result, None
+
+
+def _kind(leaves: list[Any], index: int) -> Hashable:
+    """What a trace takes for granted of a leaf. Other libraries' tensors are replaced by arrays."""
+    leaf = leaves[index]
+    if _is_number(leaf):
+        return type(leaf)
+    if (hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")) and not isinstance(leaf, type | Symbolic):
+        leaves[index] = array = tensor(leaf)
+        return array.dtype, array.ndim
+    try:
+        hash(leaf)
+    except TypeError:
+        raise InputError(
+            f"cf.jit cannot take a {type(leaf).__name__}: arguments are arrays, numbers, dicts, lists and tuples of "
+            "them, and hashable constants"
+        ) from None
+    return type(leaf), leaf, "constant"
+
+
+def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
+    """Compile a function of arrays, and of dicts, lists and tuples of them. `options` are those of `cf.compile`.
+
+    It is traced once for each structure, type and rank of its arguments. Sizes and numbers stay open, unless the
+    function's Python code reads them. Arrays that it does not get as arguments are constants.
+    """
+    if unknown := options.keys() - inspect.signature(check_options).parameters.keys():
+        raise InputError(f"cf.jit has no option {unknown.pop()!r}; it takes cf.compile's, such as threads")
+    if function is None:
+        return functools.partial(jit, **options)
+    if not callable(function):
+        raise InputError(f"cf.jit takes a function, not {type(function).__name__}")
+    traces: dict[Hashable, list[_Trace]] = {}
+    lock = threading.RLock()
+
+    def find(key: Hashable, leaves: list[Any]) -> _Trace | None:
+        return next((trace for trace in traces.get(key, ()) if trace.fits(leaves)), None)
+
+    @functools.wraps(function)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        structure = flatten((args, kwargs), leaves)
+        if is_building() or any(isinstance(leaf, Output | Deferred | Extent) for leaf in leaves):
+            return function(*args, **kwargs)
+        key = (structure, *[_kind(leaves, index) for index in range(len(leaves))])
+        if (trace := find(key, leaves)) is None:
+            with lock:
+                if (trace := find(key, leaves)) is None:
+                    trace = _Trace(function, structure, leaves, options)
+                    traces[key] = [trace, *traces.pop(key, [])][:_MAX_TRACES]
+                    if len(traces) > _MAX_TRACES:
+                        del traces[next(iter(traces))]
+        return trace.run(leaves)
+
+    return compiled
