@@ -8,6 +8,7 @@ from convflow.codegen.launches import Launches
 from convflow.codegen.machine import object_code
 from convflow.codegen.pool import worker_function
 from convflow.codegen.slots import assign_slots
+from convflow.codegen.splitting import split_long_reductions
 from convflow.codegen.table import Table
 from convflow.codegen.walker import walker_function
 from convflow.errors import IndexRangeError
@@ -44,6 +45,7 @@ from convflow.target import Target
 
 
 def assemble(plan: Plan, target: Target) -> Executable:
+    split_long_reductions(plan.steps)
     return _Assembler(plan, target).assemble()
 
 
@@ -191,7 +193,7 @@ class _Assembler:
         return len(self.messages) - 1
 
     def reserve(self, buffer: Buffer) -> None:
-        if buffer not in self.reserved:
+        if buffer not in self.reserved and not buffer.borrowed:
             self.reserved.add(buffer)
             size = self.table.size(buffer.count * buffer.dtype.itemsize)
             self.table.emit(Opcode.RESERVE, self.addresses[buffer], size, len(self.launches))

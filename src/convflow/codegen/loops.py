@@ -1,6 +1,6 @@
 """Kernels for elementwise work, reductions, scans, gathers and scatters."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from convflow.codegen.kernel import KernelCode, Launch, count_tasks
 from convflow.codegen.nest import Walk, emit_nest
@@ -8,15 +8,23 @@ from convflow.codegen.transposing import emit_map
 from convflow.ir import sizes
 from convflow.ir.expressions import Affine, Apply, Expr, Load, Reduction, Strided, loads, parts, restride
 from convflow.ir.plan import Loops, Store
-from convflow.ir.sizes import Dim, nominal
+from convflow.ir.sizes import Dim, Shape, nominal
 from convflow.ops.elementwise import FUNCTIONS
 from convflow.target import Target
 
 _TASK_INSTRUCTIONS = 1 << 17  # counted as if scalar: a task then takes some microseconds
 
 
+@dataclass(eq=False)
+class Piecewise(Loops):
+    """Reduces each box of the size `piece` on its own. The strides of its per-row places count boxes."""
+
+    piece: Shape = ()
+
+
 def emit_loops(kernel: Loops, target: Target) -> Launch:
-    kernel = _with_simplest_axes(kernel)
+    piece = kernel.piece if isinstance(kernel, Piecewise) else None
+    kernel = kernel if piece else with_simplest_axes(kernel)
     shape, roots = kernel.shape, _roots(kernel)
     found = parts(*roots)
     plausible = [nominal(size) for size in shape]
@@ -26,11 +34,15 @@ def emit_loops(kernel: Loops, target: Target) -> Launch:
     tile = _tile(kernel, order, vector_axis, _TASK_INSTRUCTIONS // (sum(arithmetic) + 3 * len(loads(*roots))))
 
     code = KernelCode(target)
-    split = [axis for axis in order if axis not in kernel.reduced and not kernel.serial]
+    split = [axis for axis in order if (piece or axis not in kernel.reduced) and not kernel.serial]
     box = code.box(shape, tile, split)
     extents = [box.extents[axis] if axis in split else code.size(size) for axis, size in enumerate(shape)]
-    cursors = {leaf: cursor.moved(enumerate(box.starts)) for leaf, cursor in code.cursors(roots).items()}
-    has_tail = vector_axis is None or shape[vector_axis] % lanes != 0
+    corners = code.cursors(roots)
+    cursors = {leaf: cursor.moved(enumerate(box.starts)) for leaf, cursor in corners.items()}
+    if piece:
+        boxes = [start // code.size(tile[a]) if a in kernel.reduced else start for a, start in enumerate(box.starts)]
+        cursors |= {s.place: corners[s.place].moved(enumerate(boxes)) for s in kernel.stores if s.per_row}
+    has_tail = vector_axis is None or any(box[vector_axis] % lanes != 0 for box in (shape, piece or shape))
     walk = Walk(extents, order, vector_axis, lanes, has_tail, kernel.reduced)
     if kernel.reduced or kernel.serial:
         emit_nest(code, kernel.stores, cursors, walk)
@@ -51,7 +63,7 @@ def _leading(kernel: Loops) -> Affine:
     return min((leaf.affine for leaf in full), key=lambda affine: affine.strides.count(0))
 
 
-def _with_simplest_axes(kernel: Loops) -> Loops:
+def with_simplest_axes(kernel: Loops) -> Loops:
     """In memory order, without axes of size 1, and with neighbours merged where every operand allows it."""
     affines = {part.affine for part in parts(*_roots(kernel)) if isinstance(part, Strided)}
     order = range(len(kernel.shape)) if kernel.serial else _leading(kernel).memory_order()
@@ -94,7 +106,7 @@ def _vector_axis(kernel: Loops, plausible: list[int]) -> int | None:
 
 def _tile(kernel: Loops, order: list[int], vector_axis: int | None, points: int) -> list[Dim]:
     """About `points` for each task, taken from the inner axes first."""
-    tile = list(kernel.shape)
+    tile = list(kernel.piece if isinstance(kernel, Piecewise) else kernel.shape)
     left = sizes.maximum(points // sizes.maximum(sizes.product(tile[axis] for axis in kernel.reduced), 1), 1)
     for axis in reversed(order):
         if axis not in kernel.reduced:

@@ -69,7 +69,14 @@ class _Nest:
         per_row = [store for store in self.stores if store.per_row]
         others = [store for store in self.stores if not store.per_row]
         start = _Point(frozenset(), self.cursors, {}, None)
+        reductions = [part for part in parts(*_inputs(per_row)) if isinstance(part, Reduction)]
+        # Stores that wait for no reduction need no pass of their own. They go with the last, after every load.
+        riding: list[Store] = []
+        if self.reduced and reductions and not any(isinstance(part, Reduction) for part in parts(*_inputs(others))):
+            riding, others = others, []
         for row in self.points(start, self.kept, _inputs(self.stores)):
+            for reduction in reductions if riding else ():
+                row.values[reduction] = self.reduce(reduction, row, riding if reduction is reductions[-1] else ())
             self.make(per_row, row)
             for part in parts(*_inputs(others)):
                 if isinstance(part, Reduction) and part.running:
@@ -140,7 +147,7 @@ class _Nest:
             return Reg(self.code, type, self.code.constant(type, float("nan")).name)
         return self.code.constant(type, float(number) if is_float(literal.dtype) else int(number))
 
-    def reduce(self, reduction: Reduction, row: _Point) -> Reg:
+    def reduce(self, reduction: Reduction, row: _Point, stores: Sequence[Store] = ()) -> Reg:
         code, combine = self.code, EMITTERS[reduction.function]
         identity = self.literal(reduction.identity)
         result_type = identity.type
@@ -148,11 +155,12 @@ class _Nest:
             identity = code.constant(F64, 0)  # a long float32 sum would lose its digits
         across_lanes = self.walk.vector_axis in self.reduced
         total = Variable(identity.splat(self.walk.lanes if across_lanes or row.vector else 1))
-        for point in self.points(row, self.reduced, reduction.args):
+        for point in self.points(row, self.reduced, [*reduction.args, *_inputs(stores)]):
             term = self.evaluate(reduction.args[0], point).to(identity.type)
             if across_lanes and point.vector and point.vector.mask is not None:
                 term = code.select(point.vector.mask, term, identity)
             total.value = combine(*code.unify(total.value, term))
+            self.make(stores, point)
         result = total.value
         while across_lanes and (half := result.type.lanes // 2):
             result = combine(result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))

@@ -24,6 +24,7 @@ def emit_map(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: 
     """As `emit_nest`, for stores without reductions. `plausible` are likely extents of the axes."""
     along, places = walk.vector_axis, {store.place for store in stores}
     used = parts(*(expr for store in stores for expr in (store.place, store.value)))
+    read = set(parts(*(expr for store in stores for expr in (store.value, *store.place.args))))
     cursors = {leaf: cursors[leaf] for leaf in used if leaf in cursors}
 
     def is_crosswise(cursor: Cursor, axis: int) -> bool:
@@ -52,7 +53,7 @@ def emit_map(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: 
             for leaf in crosswise
         }
         for leaf in crosswise:
-            if leaf not in places:
+            if leaf in read:
                 ends = actual[leaf].base, actual[leaf].strides[along], held[leaf].base, _BLOCK_ALONG
                 code.call(transpose, None, *ends, extents[along], extents[across])
         emit_nest(code, stores, actual | held, replace(walk, extents=extents))

@@ -7,7 +7,7 @@ most reshapes) is the same expression with other strides. Expressions are intern
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -19,11 +19,16 @@ from convflow.ir.sizes import Dim, Shape, nominal, product, total
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory for `count` elements: a constant, an input, or a block of the arena."""
+    """Memory for `count` elements: a constant, an input, or a block of the arena.
+
+    A `borrowed` one is the caller's: it may be written again after it was read, and may overlap others.
+    """
 
     dtype: DType
     count: Dim
     data: Array | None = None
+    borrowed: bool = False
+    overlaps: list[Buffer] = field(default_factory=list, repr=False)
     holds: DType | None = None  # the elements' own type, where `dtype` only stores them
 
     @property

@@ -11,7 +11,7 @@ from convflow.ir.graph import TensorType, Value
 from convflow.ops import elementwise as ew
 from convflow.ops.base import Primitive
 from convflow.ops.builder import emit, normalize_axes, normalize_axis, refuse, require
-from convflow.ops.sources import positions_along
+from convflow.ops.sources import iota, positions_along
 from convflow.ops.views import squeeze
 
 
@@ -99,6 +99,13 @@ def arg_extreme(function: str, x: Value, axis: int, keep: bool = True, last: boo
     found = ew.bitwise_or(ew.equal(x, reduce(function, x, [axis])), ew.not_equal(x, x))
     candidates = ew.where(found, positions_along(axis, size, x.rank), -1 if last else size)
     return reduce("maximum" if last else "minimum", candidates, [axis], keep)
+
+
+def flat_arg_extreme(function: str, x: Value, axes: Sequence[int]) -> Value:
+    """As `arg_extreme`, counting through several axes in row-major order. They must not be empty."""
+    box = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    found = ew.bitwise_or(ew.equal(x, reduce(function, x, axes)), ew.not_equal(x, x))
+    return reduce("minimum", ew.where(found, iota(box), sizes.product(box)), axes, keep=False)
 
 
 def _below_maximum(x: Value, axes: Sequence[int]) -> Value:

@@ -3,6 +3,9 @@
 A store joins the kernel that makes the last of its inputs, if it reads that kernel's results element for element.
 It then uses their expressions in place of loading them, and stores that nothing reads any more are removed.
 This one rule gives convolutions their epilogues, and makes softmax and the normalisations single kernels.
+
+Memory borrowed from the caller is overwritten, so its accesses keep their order: one can join only the last kernel
+that made any, and only if no point of that kernel then touches what another point writes.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,9 +16,11 @@ from convflow.ir.expressions import Affine, Buffer, Expr, Load, Reduction, loads
 from convflow.ir.graph import Origin
 from convflow.ir.plan import Kernel, Loops, Move, Repeat, Step, Store, WriteSizes
 from convflow.ir.sizes import Shape, Symbol
+from convflow.transforms.lazy import Lazy
 
 _MAX_PARTS = 160
 _MAX_STORES = 96
+_REPEATABLE_COST = 16  # of a reduction's terms, which further passes of its kernel compute again
 
 
 class Timeline:
@@ -26,6 +31,8 @@ class Timeline:
         self._time: dict[Step, int] = {}
         self._provider: dict[Buffer | Symbol, Step] = {}
         self._open: set[Step] = set()
+        self._single_pass: set[Step] = set()
+        self._borrower: Step | None = None
 
     @contextmanager
     def block(self) -> Iterator[list[Step]]:
@@ -40,6 +47,8 @@ class Timeline:
         self._block.append(step)
         self._time[step] = len(self._time)
         self._provider.update(dict.fromkeys((*step.writes(), *provides), step))
+        if any(buffer.borrowed for buffer in (*step.reads(), *step.writes())):
+            self._borrower = step
         if joinable:
             self._open.add(step)
 
@@ -47,19 +56,20 @@ class Timeline:
         steps = (self._provider[item] for item in items if item in self._provider)
         return max(steps, key=self._time.__getitem__, default=None)
 
-    def host_for(self, value: Expr) -> Kernel | None:
-        host = self.latest(load.buffer for load in loads(value))
+    def host_for(self, value: Expr, borrows: bool = False) -> Kernel | None:
+        buffers = [load.buffer for load in loads(value)]
+        host = self.latest(buffers)
+        if borrows or any(buffer.borrowed for buffer in buffers):
+            last = max(filter(None, (host, self._borrower)), key=self._time.__getitem__, default=None)
+            host = last if isinstance(last, Loops) else None
         return host if isinstance(host, Kernel) and host in self._open else None
 
     def store(self, shape: Shape, store: Store, origins: Sequence[Origin], reduced: tuple[int, ...] = ()) -> None:
         if not self.join(shape, store, origins, reduced):
-            # A reduction to one value runs on one thread, and would hold up whatever joined it.
-            kept = [size for axis, size in enumerate(shape) if axis not in reduced]
-            joinable = not reduced or sizes.product(kept) != 1 or sizes.nominal(sizes.product(shape)) <= 1 << 16
-            self.append(Loops(shape, [store], list(origins), reduced), joinable=joinable)
+            self.append(Loops(shape, [store], list(origins), reduced), joinable=True)
 
     def join(self, shape: Shape, store: Store, origins: Sequence[Origin], reduced: tuple[int, ...] = ()) -> bool:
-        host = self.host_for(store.value)
+        host = self.host_for(store.value, store.place.buffer.borrowed)
         if host is None or len(host.stores) >= _MAX_STORES:
             return False
         if self._later_than(host, sizes.symbols_of(sizes_in(store.place, store.value))):
@@ -74,7 +84,20 @@ class Timeline:
         (value,) = transform([aligned.value], lambda part: results.get(part, part))
         if len(parts(value)) > _MAX_PARTS:
             return False
-        host.stores.append(Store(aligned.place, value, aligned.per_row))
+        waits = not aligned.per_row and any(isinstance(part, Reduction) for part in parts(value))
+        if host in self._single_pass and (reduced or waits):
+            return False
+        stores = [*host.stores, Store(aligned.place, value, aligned.per_row)]
+        if any(load.buffer.borrowed for load in loads(store.place, store.value)):
+            stores[:-1] = [made for made in host.stores if made.place is not aligned.place]
+            if clashes(stores):
+                return False
+            self._borrower = host
+        host.stores = stores
+        if reduced and isinstance(host, Loops) and not host.reduced:
+            host.reduced = reduced
+            if Lazy(shape, value).cost > _REPEATABLE_COST:
+                self._single_pass.add(host)
         host.origins += [origin for origin in origins if origin not in host.origins]
         if not self._later_than(host, [store.place.buffer]):
             self._provider[store.place.buffer] = host
@@ -85,13 +108,37 @@ class Timeline:
         return latest is not None and self._time[latest] > self._time[step]
 
 
+def clashes(stores: Sequence[Store]) -> bool:
+    """Whether one kernel of these stores could overwrite borrowed memory that it still has to read, or write twice."""
+    read = loads(*(store.value for store in stores))
+    for store in stores:
+        place = store.place
+        if place.buffer.borrowed:
+            # A point reads its own element before it writes, but rows are written between the passes.
+            others = [load for load in read if load is not place or store.per_row]
+            others += [other.place for other in stores if other is not store]
+            if any(other.buffer is place.buffer or other.buffer in place.buffer.overlaps for other in others):
+                return True
+    return False
+
+
+def _can_reduce(host: Kernel, reduced: tuple[int, ...]) -> bool:
+    """Whether an elementwise kernel would still write along its memory if it walked these axes innermost."""
+    if not isinstance(host, Loops) or host.reduced:
+        return False
+    moving = [axis for axis in host.stores[0].place.affine.memory_order() if host.shape[axis] != 1]
+    return bool(moving) and moving[-1] in reduced
+
+
 def _aligned(host: Kernel, shape: Shape, store: Store, reduced: tuple[int, ...]) -> Store | None:
     """The store, restated over the host's axes."""
     host_reduced = host.reduced if isinstance(host, Loops) else ()
     if reduced:
-        return store if (shape, reduced) == (host.shape, host_reduced) else None
+        return store if shape == host.shape and (reduced == host_reduced or _can_reduce(host, reduced)) else None
     made_by_buffer = {made.place.buffer: made for made in host.stores}
     shared = [(load, made_by_buffer[load.buffer]) for load in loads(store.value) if load.buffer in made_by_buffer]
+    if not shared:
+        return store if shape == host.shape else None
     load, made = min(shared, key=lambda pair: pair[1].per_row)
     if shape == host.shape and load is made.place:
         return store
