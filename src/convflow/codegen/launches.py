@@ -7,12 +7,17 @@ from typing import Any
 from convflow.codegen.contraction import emit_contraction
 from convflow.codegen.kernel import Address, Launch, LaunchArgument
 from convflow.codegen.loops import emit_loops
+from convflow.codegen.sorting import emit_sort
 from convflow.ir.expressions import Buffer, Expr
 from convflow.ir.graph import Origin
-from convflow.ir.plan import Contract, Kernel, Loops, Store
+from convflow.ir.plan import Contract, Kernel, Loops, Sort, Store
 from convflow.target import Target
 
-EMITTERS: dict[type[Kernel], Callable[[Any, Target], Launch]] = {Loops: emit_loops, Contract: emit_contraction}
+EMITTERS: dict[type[Kernel], Callable[[Any, Target], Launch]] = {
+    Loops: emit_loops,
+    Contract: emit_contraction,
+    Sort: emit_sort,
+}
 
 
 class Launches:

@@ -72,6 +72,15 @@ class Contract(Kernel):
 
 
 @dataclass(eq=False)
+class Sort(Kernel):
+    """Its one store gets, for each dense row of `length` elements in `source`, the positions of the first in order."""
+
+    source: Load
+    length: Dim
+    descending: bool
+
+
+@dataclass(eq=False)
 class WriteSizes(Step):
     buffer: Buffer
     sizes: Shape

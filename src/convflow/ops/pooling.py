@@ -125,6 +125,7 @@ def max_pool_with_indices(x: Value, options: PoolOptions) -> tuple[Value, Value]
 
 
 def average_pool(x: Value, options: PoolOptions, count_padding: bool = False, divisor: int | None = None) -> Value:
+    """What a window covers beyond the padding is never counted."""
     axes, wide = _axes(x, options), widened_float(x)
     total = reduce("add", _sliding(axes)(wide, 0), _tap_axes(x), keep=False)
     counts = ew.as_value(1 if divisor is None else divisor, wide.dtype)

@@ -31,6 +31,7 @@ from convflow.ir.plan import (
     Contract,
     Loops,
     Plan,
+    Sort,
     Step,
     Store,
     Verify,
@@ -45,8 +46,9 @@ from convflow.ops.host import HostCall
 from convflow.ops.indexing import Gather, Indexing, Scatter
 from convflow.ops.joining import Concat, Pad
 from convflow.ops.reductions import Reduce, Scan, identity_of
+from convflow.ops.sorting import ArgSort
 from convflow.ops.sources import Iota
-from convflow.ops.views import Broadcast, View
+from convflow.ops.views import View
 from convflow.transforms.fusion import Timeline, remove_dead_stores
 from convflow.transforms.lazy import Lazy, fresh_place
 from convflow.transforms.schedule_control import ControlScheduler
@@ -130,6 +132,8 @@ class Scheduler:
                 return Lazy(inputs[1].shape, element, self.origins(inputs[1:]))
             case Scatter():
                 return self.scatter(op, *inputs)
+            case ArgSort():
+                return self.sort(op, inputs[0])
             case Concat():
                 return self.concat(op, inputs)
             case Pad():
@@ -223,7 +227,7 @@ class Scheduler:
 
     def view(self, op: View, x: Value) -> Lazy:
         shape = op.result_shape(x.shape)
-        repeats = isinstance(op, Broadcast) and sizes.nominal(sizes.product(shape) - sizes.product(x.shape)) > 0
+        repeats = sizes.nominal(sizes.product(shape) - sizes.product(x.shape)) > 0
         if repeats and self.lazy(x).cost > 2:
             self.store(x)
         viewed = restride([self.lazy(x).expr], lambda affine: op.restride(affine, x.shape))
@@ -282,6 +286,12 @@ class Scheduler:
         origins = list(self.origins([updates, *indices]))
         self.timeline.append(Loops(updates.shape, [Store(place, value)], origins, serial=True))
         return Lazy(data.shape, result)
+
+    def sort(self, op: ArgSort, x: Value) -> Lazy:
+        shape, source = op.infer(x).shape, self.dense(x)
+        place = fresh_place(INT64, shape)
+        self.timeline.append(Sort(shape, [Store(place, source)], [self.origin], source, x.shape[-1], op.descending))
+        return Lazy(shape, place)
 
     def write_box(self, piece: Lazy, whole: Load, starts: Sequence[Dim]) -> None:
         if 0 not in piece.shape:

@@ -1,5 +1,6 @@
 """Pooling."""
 
+import math
 from collections.abc import Sequence
 
 from convflow.formats.onnx.operators.convolution import Ints, explicit_padding
@@ -36,7 +37,10 @@ def pool(
     ]
     options = pooling.PoolOptions(kernel_shape, strides, dilations, padding, bool(ceil_mode) and "SAME" not in auto_pad)
     if node.op_type == "AveragePool":
-        return pooling.average_pool(x, options, bool(count_include_pad))
+        # Sources differ on what ceil mode adds. The frameworks that models come from never count it, but they have
+        # no dilated average; for that there is only ONNX's own reference, which counts it as padding.
+        whole_window = math.prod(kernel_shape) if count_include_pad and max(dilations) > 1 else None
+        return pooling.average_pool(x, options, bool(count_include_pad), whole_window)
     if node.op_type == "LpPool":
         return pooling.lp_pool(x, options, p)
     if not any(node.outputs[1:]):

@@ -1,0 +1,86 @@
+"""The kernel that sorts rows, or finds their first few, with a heap of those that are best so far."""
+
+from convflow.codegen.builder import I64, Index, Reg, Variable
+from convflow.codegen.formats import memory_type
+from convflow.codegen.kernel import Address, KernelCode, Launch
+from convflow.ir import sizes
+from convflow.ir.plan import Sort
+from convflow.target import Target
+
+_TASK_ELEMENTS = 1 << 13
+
+_Entry = tuple[Reg, Reg]
+"""A key and a position, which are compared in that order."""
+
+
+def emit_sort(kernel: Sort, target: Target) -> Launch:
+    (store,), source = kernel.stores, kernel.source
+    rows, wanted = sizes.product(kernel.shape[:-1]), kernel.shape[-1]
+    rows_per_task = sizes.maximum(_TASK_ELEMENTS // sizes.maximum(kernel.length, 1), 1)
+    code, element = KernelCode(target), memory_type(source.dtype)
+    length, count = code.argument(kernel.length), code.argument(wanted)
+    data = code.argument(Address(source.buffer, source.affine.offset))
+    result = code.argument(Address(store.place.buffer, 0))
+    box, heap = code.box([rows], [rows_per_task], [0]), _Heap(code)
+    with code.loop(box.starts[0], box.starts[0] + box.extents[0]) as row:
+
+        def entry(position: Index) -> _Entry:
+            key = _ordered(data.load(element, row * length + position))
+            return ~key if kernel.descending else key, code.index(position)
+
+        with code.loop(0, count) as step:
+            heap.sink(entry(count - 1 - step), count - 1 - step, count)
+        with code.loop(count, length) as position:
+            candidate = entry(position)
+            with code.when(candidate[0] < heap.read(0)[0]):
+                heap.sink(candidate, 0, count)
+        with code.loop(0, count) as step:
+            last = count - 1 - step
+            result.store(heap.read(0)[1], row * count + last)
+            heap.sink(heap.read(last), 0, last)
+    tasks = sizes.ceil_divide(rows, rows_per_task) * sizes.minimum(wanted, 1)
+    return code.launch("sort", tasks, rows * kernel.length, sizes.round_up(16 * wanted, 64))
+
+
+def _ordered(value: Reg) -> Reg:
+    """An int64 that compares as the value does, with NaN above all."""
+    code = value.code
+    if value.type.kind != "f":
+        return value.to(I64) ^ -(1 << 63) if value.type.kind == "u" else value.to(I64)
+    highest = (1 << value.type.bits - 1) - 1
+    bits = (value + 0.0).bits_as(value.type.holding("i"))  # the addition makes -0.0 equal to 0.0
+    return code.select(value.ne(value), highest, code.select(bits < 0, bits ^ highest, bits)).to(I64)
+
+
+def _follows(a: _Entry, b: _Entry) -> Reg:
+    return (a[0] > b[0]) | (a[0].eq(b[0]) & (a[1] > b[1]))
+
+
+class _Heap:
+    """In scratch memory, with the last in order at its root."""
+
+    def __init__(self, code: KernelCode) -> None:
+        self.code = code
+
+    def read(self, place: Index) -> _Entry:
+        return self.code.scratch.load(I64, place * 2), self.code.scratch.load(I64, place * 2 + 1)
+
+    def write(self, place: Index, entry: _Entry) -> None:
+        for offset, word in enumerate(entry):
+            self.code.scratch.store(word, place * 2 + offset)
+
+    def sink(self, entry: _Entry, start: Index, size: Index) -> None:
+        """Put the entry at `start`, or as far below it as it belongs."""
+        code, place = self.code, Variable(self.code.index(start))
+        with code.forever() as stop:
+            left = place.value * 2 + 1
+            with code.when(left >= size):
+                stop()
+            right = code.min(left + 1, size - 1)
+            later = code.select(_follows(self.read(right), self.read(left)), right, left)
+            child = self.read(later)
+            with code.when(_follows(entry, child)):
+                stop()
+            self.write(place.value, child)
+            place.value = later
+        self.write(place.value, entry)

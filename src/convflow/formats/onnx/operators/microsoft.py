@@ -1,0 +1,171 @@
+"""The fused operators that ONNX Runtime's optimiser leaves in files. They are taken apart; kernels fuse them anew."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convflow.errors import ModelError
+from convflow.formats.onnx.named_activations import activation_named
+from convflow.formats.onnx.operators.arithmetic import gemm
+from convflow.formats.onnx.operators.convolution import Ints, conv
+from convflow.formats.onnx.operators.recurrent import recurrent_layer
+from convflow.formats.onnx.registry import OnnxNode, onnx_op
+from convflow.ir import sizes
+from convflow.ir.dtypes import FLOAT32
+from convflow.ir.graph import Value
+from convflow.ops import activations, normalization, quantization, recurrent, views
+from convflow.ops import elementwise as ew
+from convflow.ops.builder import refuse, require
+from convflow.ops.matmul import matmul
+
+_DOMAIN = "com.microsoft"
+
+
+@onnx_op("FusedConv", domain=_DOMAIN)
+def fused_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    result = conv(x, w, bias, auto_pad=auto_pad, group=group, **window)
+    if residual is not None:
+        result = ew.add(result, views.broadcast_to(residual, result.shape))
+    parameters = iter(activation_params)
+    return activation_named(activation, parameters, parameters)(result)
+
+
+@onnx_op("FusedGemm", domain=_DOMAIN)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Value:
+    alphas = (number for number in [activation_alpha] if number is not None)
+    betas = (number for number in [activation_beta, activation_gamma] if number is not None)
+    result = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return activation_named(activation, alphas, betas)(result)
+
+
+@onnx_op("FusedMatMul", "TransposeMatMul", domain=_DOMAIN)
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+    transBatchA: int = 0,  # noqa: N803
+    transBatchB: int = 0,  # noqa: N803
+) -> Value:
+    def arranged(x: Value, swapped: int, rows_first: int) -> Value:
+        x = views.move_axis(x, 0, -2) if rows_first and x.rank > 1 else x
+        return normalization.widened_float(views.move_axis(x, -1, -2) if swapped and x.rank > 1 else x)
+
+    return ew.cast(
+        ew.multiply(matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)), alpha), a.dtype
+    )
+
+
+@onnx_op("Gelu", "BiasGelu", "FastGelu", domain=_DOMAIN)
+def gelu(x: Value, bias: Value | None = None, *, node: OnnxNode) -> Value:
+    wide = normalization.widened_float(x)
+    if bias is not None:
+        wide = ew.add(wide, views.broadcast_to(normalization.widened_float(bias), x.shape))
+    return ew.cast(activations.gelu(wide, node.op_type == "FastGelu"), x.dtype)
+
+
+@onnx_op("QuickGelu", domain=_DOMAIN)
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return activations.silu(x, alpha)
+
+
+def _total(x: Value, *terms: Value | None) -> Value:
+    total = normalization.widened_float(x)
+    for term in filter(None, terms):
+        total = ew.add(total, views.broadcast_to(normalization.widened_float(term), x.shape))
+    return total
+
+
+@onnx_op("SkipLayerNormalization", domain=_DOMAIN)
+def skip_layer_norm(
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Sequence[Value]:
+    total = _total(x, skip, bias)
+    centre, variance = normalization.moments(total, [-1])
+    result = ew.cast(normalization.layer_norm(total, [-1], scale, shift, epsilon), x.dtype)
+    factor = normalization.inverse_deviation(variance, epsilon)
+    return result, ew.cast(centre, FLOAT32), ew.cast(factor, FLOAT32), ew.cast(total, x.dtype)
+
+
+@onnx_op("SkipSimplifiedLayerNormalization", domain=_DOMAIN)
+def skip_rms_norm(
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> Sequence[Value]:
+    total = _total(x, skip, bias)
+    result = ew.cast(normalization.rms_norm(total, [-1], scale, epsilon), x.dtype)
+    factor = ew.cast(normalization.inverse_deviation(normalization.mean_square(total, [-1]), epsilon), FLOAT32)
+    return result, ew.full(factor.shape, 0, FLOAT32), factor, ew.cast(total, x.dtype)
+
+
+def _dequantized(weights: Value, scale: Value, zero_point: Value) -> Value:
+    """[directions, inputs, outputs], with a scale for each direction or output, to float32 as LSTM takes them."""
+    if weights.rank != 3 or scale.rank not in (1, 2) or zero_point.rank != scale.rank:
+        raise refuse("the weights ", weights, " do not fit their scale ", scale, " or zero point ", zero_point)
+    require(sizes.equal(scale.shape[0], weights.shape[0]), "the scale ", scale, " does not fit the weights ", weights)
+    scale, zero_point = (views.expand_dims(value, range(value.rank, 3)) for value in (scale, zero_point))
+    return quantization.dequantize(views.move_axis(weights, 1, 2), scale, zero_point)
+
+
+def _quantized_linear(weights: Value) -> recurrent.Function:
+    def multiply(x: Value) -> Value:
+        levels, scale, zero_point = quantization.quantize_dynamically(x)
+        return recurrent.linear(weights)(quantization.dequantize(levels, scale, zero_point))
+
+    return multiply
+
+
+@onnx_op("DynamicQuantizeLSTM", domain=_DOMAIN)
+def quantized_lstm(
+    *inputs: Value,
+    node: OnnxNode,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> Sequence[Value]:
+    """What is multiplied by the weights is first rounded to 8 bits."""
+    if len(inputs) != 12 or not all((*inputs[:3], *inputs[8:])):
+        raise refuse("it needs an input, and both weights with their scales and zero points", kind=ModelError)
+    w, r = _dequantized(inputs[1], *inputs[8:10]), _dequantized(inputs[2], *inputs[10:])
+    bias, lengths, hidden, memory, peepholes = inputs[3:8]
+    return recurrent_layer(
+        inputs[0], w, r, bias, lengths, hidden, memory, peepholes, _quantized_linear, node=node, **node.attributes
+    )

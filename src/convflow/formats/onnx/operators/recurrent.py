@@ -1,0 +1,144 @@
+"""RNN, GRU and LSTM."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from convflow.errors import ModelError
+from convflow.formats.onnx.named_activations import activation_named
+from convflow.formats.onnx.registry import OnnxNode, onnx_op
+from convflow.ir import sizes
+from convflow.ir.dtypes import INT64, is_integer
+from convflow.ir.graph import Value
+from convflow.ir.sizes import Dim
+from convflow.ops import activations as functions
+from convflow.ops import elementwise as ew
+from convflow.ops import recurrent, views
+from convflow.ops.builder import refuse, require, same_dtype
+from convflow.ops.facts import size_from, static
+from convflow.ops.joining import concat
+from convflow.ops.normalization import widened_float
+from convflow.ops.recurrent import Function
+from convflow.ops.reductions import reduce
+
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+@dataclass(frozen=True)
+class _Kind:
+    gates: int
+    states: int
+    activations: Sequence[str]
+
+
+_KINDS = {
+    "RNN": _Kind(1, 1, ["Tanh"]),
+    "GRU": _Kind(3, 1, ["Sigmoid", "Tanh"]),
+    "LSTM": _Kind(4, 2, ["Sigmoid", "Tanh", "Tanh"]),
+}
+
+
+def _shaped(value: Value, shape: Sequence[Dim], name: str) -> Value:
+    for fits in (int(value.rank == len(shape)), *map(sizes.equal, value.shape, shape)):
+        require(fits, f"{name} must have the shape ", shape, ", but is ", value)
+    return views.reshape(value, shape)
+
+
+def _checked_lengths(lengths: Value, steps: Dim, batch: Dim) -> Value:
+    if not is_integer(lengths.dtype):
+        raise refuse("sequence_lens must be integers, but is ", lengths)
+    lengths = ew.cast(_shaped(lengths, [batch], "sequence_lens"), INT64)
+    is_valid = reduce("minimum", ew.bitwise_and(ew.less_equal(0, lengths), ew.less_equal(lengths, steps)), [0])
+    require(size_from(is_valid), "sequence_lens must lie between 0 and the input's ", steps, " steps")
+    return lengths
+
+
+def _clipped(function: Function, limit: float | None) -> Function:
+    return function if limit is None else lambda x: function(functions.clip(x, -limit, limit))
+
+
+@onnx_op(*_KINDS)
+def recurrent_layer(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_hidden: Value | None = None,
+    initial_memory: Value | None = None,
+    peepholes: Value | None = None,
+    linear: Callable[[Value], Function] = recurrent.linear,
+    /,
+    *,
+    node: OnnxNode,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+    output_sequence: int = 0,
+) -> Sequence[Value]:
+    """`linear` is no input: a quantised layer has its own way to multiply by weights."""
+    kind = _KINDS.get(node.op_type, _KINDS["LSTM"])
+    if direction not in _REVERSED or not callable(linear):
+        raise refuse(f"it has too many inputs, or direction={direction!r} is unknown", kind=ModelError)
+    if (x.rank, w.rank, r.rank) != (3, 3, 3):
+        raise refuse("the input ", x, " and the weights ", w, " and ", r, " must all have three axes")
+    dtype = same_dtype(x, w, r, *filter(None, (bias, initial_hidden, initial_memory, peepholes)))
+    x = widened_float(views.move_axis(x, 0, 1) if layout else x)
+    (steps, batch, features), directions = x.shape, len(_REVERSED[direction])
+    hidden = static(r.shape[2], "the hidden size") if hidden_size is None else hidden_size
+    width = kind.gates * hidden
+
+    def by_direction(value: Value | None, shape: Sequence[Dim], name: str) -> list[Value]:
+        if value is None:
+            return [ew.full(shape, 0, x.dtype)] * directions
+        whole = widened_float(_shaped(value, [directions, *shape], name))
+        return [views.select_index(whole, 0, number) for number in range(directions)]
+
+    ws, rs = by_direction(w, [width, features], "W"), by_direction(r, [width, hidden], "R")
+    biases, holes = by_direction(bias, [2 * width], "B"), by_direction(peepholes, [3 * hidden], "P")
+    starts = [
+        by_direction(views.move_axis(state, 0, 1) if state and layout else state, [batch, hidden], "an initial state")
+        for state in (initial_hidden, initial_memory)[: kind.states]
+    ]
+    lengths = lengths and _checked_lengths(lengths, steps, batch)
+    names, each = list(activations or [*kind.activations] * directions), len(kind.activations)
+    if len(names) not in (each * directions, each * 2):
+        raise refuse(f"it needs {each * directions} activations, but has {len(names)}", kind=ModelError)
+    alphas, betas = iter(activation_alpha), iter(activation_beta)
+    chosen = [activation_named(name, alphas, betas) for name in names]
+
+    results = []
+    for number, reverse in enumerate(_REVERSED[direction]):
+        own = chosen[number * each : (number + 1) * each]
+        gates = [_clipped(function, clip) for function in own]
+        input_bias, state_bias = views.split(biases[number], 0, [width, width])
+        cell: recurrent.Cell
+        if kind is _KINDS["RNN"]:
+            cell = recurrent.PlainCell(linear(rs[number]), gates[0])
+        elif kind is _KINDS["LSTM"]:
+            hole = peepholes and holes[number]
+            cell = recurrent.LstmCell(linear(rs[number]), gates[0], gates[1], own[2], hole, bool(input_forget))
+        elif linear_before_reset:
+            early, late = views.split(state_bias, 0, [2 * hidden, hidden])
+            state_bias = concat([early, ew.full([hidden], 0, x.dtype)], 0)
+            cell = recurrent.GruCell(rs[number], gates[0], gates[1], late)
+        else:
+            cell = recurrent.GruCell(rs[number], gates[0], gates[1])
+        projected = ew.add(linear(ws[number])(x), ew.add(input_bias, state_bias))
+        outputs, final = recurrent.run_cell(cell, projected, [start[number] for start in starts], lengths, reverse)
+        if lengths is not None:  # an empty sequence ends in zeros
+            final = [ew.where(ew.less(0, views.expand_dims(lengths, [1])), state, 0) for state in final]
+        results.append([outputs, *final])
+
+    # Directions lie beside the hidden units in memory, which is how the next layer wants them.
+    outputs, *final = (
+        concat([views.expand_dims(v, [-2]) for v in column], -2) for column in zip(*results, strict=True)
+    )
+    if layout:
+        return [ew.cast(value, dtype) for value in (views.move_axis(outputs, 0, 1), *final)]
+    return [ew.cast(views.move_axis(value, -2, -3), dtype) for value in (outputs, *final)]

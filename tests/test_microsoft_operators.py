@@ -1,0 +1,62 @@
+"""The fused operators of ONNX Runtime's own domain, against it."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from support.models import assert_matches_onnxruntime, node, normal
+
+fused = partial(node, domain="com.microsoft")
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        {"activation": "Relu"},
+        {"activation": "LeakyRelu", "activation_params": [0.2]},
+        {"activation": "Clip", "activation_params": [-0.5, 2.0]},
+        {"activation": "HardSigmoid", "activation_params": [0.1, 0.4]},
+    ],
+)
+def test_fused_conv(activation):
+    nodes = [fused("FusedConv", "x w b z", pads=[1, 1, 1, 1], group=2, **activation)]
+    feeds = {"x": normal(2, 4, 5, 6), "z": normal(2, 6, 5, 6)}
+    assert_matches_onnxruntime(nodes, feeds, {"w": normal(6, 2, 3, 3), "b": normal(6)})
+
+
+def test_fused_products():
+    nodes = [
+        fused("FusedGemm", "m n c", "y0", transB=1, alpha=0.5, activation="LeakyRelu", activation_alpha=0.3),
+        fused("FusedGemm", "m n", "y1", transB=1, activation="Selu", activation_alpha=1.2, activation_gamma=0.7),
+        fused("FusedMatMul", "a b", "y2", transB=1, alpha=0.25),
+        fused("FusedMatMul", "a b", "y3", transA=1),
+        fused("FusedMatMul", "a b", "y4", transBatchA=1, transBatchB=1, transB=1),
+    ]
+    feeds = {"m": normal(3, 5), "n": normal(4, 5), "a": normal(2, 3, 4, 5), "b": normal(2, 3, 4, 5, seed=1)}
+    assert_matches_onnxruntime(nodes, feeds, {"c": normal(4)}, outputs="y0 y1 y2 y3 y4")
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 2e-3)])
+def test_gelus_and_norms(dtype, tolerance):
+    nodes = [
+        fused("Gelu", "x", "y0"),
+        fused("BiasGelu", "x b", "y1"),
+        fused("FastGelu", "x b", "y2"),
+        fused("QuickGelu", "x", "y3"),
+        fused("SkipLayerNormalization", "x z s t b", "y4 _ _ y5", epsilon=1e-5),
+        fused("SkipSimplifiedLayerNormalization", "x z s b", "y6 _ _ y7", epsilon=1e-5),
+        node("SimplifiedLayerNormalization", "x s", "y8", axis=-1, epsilon=1e-5),
+    ]
+    feeds = {"x": normal(2, 3, 21, dtype=dtype), "z": normal(1, 3, 21, dtype=dtype)}
+    constants = {name: normal(21, seed=seed, dtype=dtype) for seed, name in enumerate("bst")}
+    assert_matches_onnxruntime(nodes, feeds, constants, tolerance, outputs=" ".join(f"y{n}" for n in range(9)))
+
+
+@pytest.mark.parametrize(("dtype", "per_output"), [(np.int8, True), (np.uint8, False)])
+def test_quantized_lstm(dtype, per_output):
+    shape, middle = (2, 28) if per_output else (2,), 0 if dtype is np.int8 else 60
+    constants = {"b": normal(2, 56), "s": np.abs(normal(*shape)) / 100, "z": np.full(shape, middle, dtype)}
+    for name, inputs in (("w", 5), ("r", 7)):
+        constants[name] = (np.clip(normal(2, inputs, 28) * 20, -60, 60) + middle).astype(dtype)
+    nodes = [fused("DynamicQuantizeLSTM", "x w r b _ _ _ _ s z s z", "y h c", hidden_size=7, direction="bidirectional")]
+    assert_matches_onnxruntime(nodes, {"x": normal(6, 2, 5)}, constants, 1e-4, outputs="y h c")
