@@ -199,7 +199,10 @@ from convflow.frontend.operators import (
 )
 from convflow.frontend.outputs import Operation, Output
 from convflow.frontend.program import Program, compilations, compile
+from convflow.frontend.structured import cond, while_loop
+from convflow.frontend.switching import Switch, control_dependencies, merge, switch
 from convflow.frontend.tracing import jit
+from convflow.frontend.variable import Variable, ref_switch
 
 __version__ = "0.1.0"
 
@@ -223,7 +226,9 @@ __all__ = [
     "Output",
     "Precision",
     "Program",
+    "Switch",
     "UnsupportedError",
+    "Variable",
     "abs",
     "acos",
     "acosh",
@@ -265,8 +270,10 @@ __all__ = [
     "compilations",
     "compile",
     "concat",
+    "cond",
     "conj",
     "constant",
+    "control_dependencies",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -347,6 +354,7 @@ __all__ = [
     "max_unpool3d",
     "maximum",
     "mean",
+    "merge",
     "meshgrid",
     "min",
     "minimum",
@@ -370,6 +378,7 @@ __all__ = [
     "prod",
     "real",
     "reciprocal",
+    "ref_switch",
     "relu",
     "remainder",
     "reshape",
@@ -391,6 +400,7 @@ __all__ = [
     "std",
     "subtract",
     "sum",
+    "switch",
     "take",
     "take_along_axis",
     "tan",
@@ -408,6 +418,7 @@ __all__ = [
     "var",
     "vecdot",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -14,6 +14,7 @@ from convflow.frontend.outputs import Operation, Output
 from convflow.frontend.shadow import Shadow
 from convflow.ir.dtypes import DType
 from convflow.ir.graph import Node, Origin, Region, SourceGraph, Value
+from convflow.ir.variables import VariableState
 from convflow.ops.base import Composite
 
 _open_scopes: ContextVar[tuple[Scope, ...]] = ContextVar("scopes", default=())
@@ -27,6 +28,7 @@ class Scope:
     name: str = ""
     _op_name: str | None = field(default=None, repr=False)
     _last_suffix: dict[str, int] = field(default_factory=dict, repr=False)
+    _controls: tuple[Output, ...] = field(default=(), repr=False)
 
     def new_sub_scope(self, name: str) -> Scope:
         """A scope inside this one, with a name that nothing else here has. An empty name adds no level."""
@@ -92,6 +94,7 @@ class Graph:
         self._regions = [Region()]  # the top level, then the bodies that are being built
         self._operations: dict[str, Operation] = {}
         self._names: set[str] = set()
+        self._variables: dict[VariableState, Output] = {}
         self._shadow = Shadow()
         self.root = Scope(self)
 
@@ -128,9 +131,10 @@ class Graph:
 
     def _add_node(self, origin: Origin, op: Composite, inputs: Sequence[Output], dtypes: Sequence[DType]) -> Operation:
         """Add to the innermost region a node with one output for each of `dtypes`. What is wrong with it is raised."""
-        for output in inputs:
+        controls = current_scope(self)._controls
+        for output in (*inputs, *controls):
             self._require_visible(output, str(origin))
-        node = Node(op, tuple(output._value for output in inputs), origin)
+        node = Node(op, tuple(output._value for output in inputs), origin, (), tuple(x._value for x in controls))
         node.outputs = tuple(Value(name=f"{origin.name}:{index}", producer=node) for index in range(len(dtypes)))
         self._shadow.expand(node)
         self._regions[-1].nodes.append(node)

@@ -17,6 +17,7 @@ from convflow.frontend.outputs import Symbolic
 from convflow.frontend.variants import Variants
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import TensorInfo
+from convflow.runtime import stateful
 
 Tensors = str | Symbolic | Iterable[str | Symbolic]
 
@@ -74,18 +75,25 @@ class Program:
         return dict(zip(self._output_names, results, strict=True))
 
     def profile(self, inputs: Mapping[Any, Any] | None = None, seed: int | None = None) -> list[ProfileRow]:
-        """A row for each launch that ran, in order. It is timed on a second run, once memory is in place."""
+        """A row for each launch that ran, in order. It is timed on a second run, once memory is in place.
+
+        Neither run changes a variable.
+        """
         arrays, chosen = self._arrays(inputs), _seed(seed)
         runner = self._variants.runner_for(arrays)
         launches = runner.executable.launches
         timings = np.zeros((len(launches) + 1, 3), np.int64)
-        runner.run(arrays, chosen)
+        runner.run(arrays, chosen, timings=timings.copy())
         runner.run(arrays, chosen, timings=timings)
         return [
             ProfileRow(launch.name, launch.op_type, tuple(launch.nodes), nanoseconds / 1e9, flops, calls, launch.native)
             for launch, (nanoseconds, flops, calls) in zip(launches, timings.tolist(), strict=False)
             if calls
         ]
+
+    def reset(self) -> None:
+        """Give the variables that this program uses their first values again."""
+        stateful.reset(self._variants.variables)
 
     def _arrays(self, inputs: Mapping[Any, Any] | None) -> list[Array]:
         if inputs is None:

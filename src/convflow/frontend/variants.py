@@ -11,9 +11,11 @@ from convflow.frontend.graph import Graph
 from convflow.frontend.options import Options
 from convflow.ir.dtypes import Array, dtype_named
 from convflow.ir.graph import TensorInfo
+from convflow.ir.variables import VariableState
 from convflow.ir.variants import Fact, FactsNeeded
 from convflow.runtime import cache
 from convflow.runtime.runner import Runner
+from convflow.runtime.stateful import StatefulRunner
 
 if TYPE_CHECKING:
     from convflow.transforms.specialize import Cut
@@ -40,6 +42,7 @@ class Variants:
         self._digest = graph._digest
         self._recent: dict[Answers, Variant] = {}
         self._lock = threading.Lock()
+        self.variables: list[VariableState] = []
         self.root = self._find(())
 
     def runner_for(self, arrays: Sequence[Array]) -> Runner:
@@ -86,8 +89,10 @@ class Variants:
                 cache.write(key, *entry)
         header, blobs = entry
         runner = None
+        self.variables = [*self.cut.variables.values()] if header["variables"] else []
         if header["program"]:
-            runner = Runner(cache.unpack(header["program"], blobs), self._options.threads, self._options.memory_limit)
+            how = cache.unpack(header["program"], blobs), self._options.threads, self._options.memory_limit
+            runner = StatefulRunner(*how, self.variables, self.cut.written) if header["variables"] else Runner(*how)
         inputs, outputs = ([_decode(*info) for info in header[side]] for side in ("inputs", "outputs"))
         return Variant(inputs, outputs, runner, [Fact(*fact) for fact in header["questions"]])
 
@@ -96,6 +101,7 @@ class Variants:
 
         cut, declared = self.cut, self._graph._source.declared
         header: dict[str, Any] = {"inputs": [*map(_encode, cut.inputs)], "program": None, "questions": []}
+        header["variables"] = bool(cut.variables)
         blobs: list[Array] = []
         outputs = [declared.get(value, TensorInfo("", None, None)) for value in cut.outputs]
         try:
