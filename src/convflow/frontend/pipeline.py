@@ -10,7 +10,7 @@ from convflow.codegen.assembler import assemble
 from convflow.ir.dtypes import container_of, element_dtype
 from convflow.ir.executable import Executable
 from convflow.ir.graph import Region, TensorInfo, Value
-from convflow.ir.plan import format_steps
+from convflow.ir.plan import Plan, format_steps
 from convflow.ir.printing import format_region
 from convflow.ir.sizes import Size
 from convflow.ir.variants import Facts
@@ -60,10 +60,15 @@ def _as_container(info: TensorInfo) -> TensorInfo:
 
 def compile_region(region: Region, options: CodeOptions) -> Executable:
     with _compiling():
+        return assemble(plan_region(region, options), options.target)
+
+
+def plan_region(region: Region, options: CodeOptions) -> Plan:
+    with _compiling():
         debug.show("graph", "typed graph", lambda: format_region(region))
         fold_channel_scales(region)
         lowered = rebuild(region, lowering_rules(options))
         debug.show("graph", "lowered graph", lambda: format_region(lowered))
         plan = schedule(lowered)
         debug.show("plan", "plan", lambda: format_steps(plan.steps))
-        return assemble(plan, options.target)
+        return plan

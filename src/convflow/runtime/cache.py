@@ -89,9 +89,13 @@ def write(key: str, header: Any, blobs: Sequence[Array] = ()) -> None:
             _trim()
 
 
+def entry_paths() -> list[Path]:
+    return list(directory().glob("[0-9a-f]" * 64 + _SUFFIX))
+
+
 def _trim() -> None:
     """Remove the entries that were used longest ago."""
-    entries = sorted(((path.stat(), path) for path in directory().glob(f"*{_SUFFIX}")), key=lambda e: -e[0].st_mtime)
+    entries = sorted(((path.stat(), path) for path in entry_paths()), key=lambda e: -e[0].st_mtime)
     total = 0
     for status, path in entries:
         total += status.st_size
