@@ -92,6 +92,17 @@ def test_results_belong_to_the_caller():
         assert_same(first, kept, 0)
 
 
+def test_a_result_s_memory_is_used_again_only_once_every_view_of_it_is_gone():
+    program = cf.compile(cf.load(stack(1)))
+    result = program.run({"h0": X})["h1"]
+    address, view, kept = result.ctypes.data, result[0].T[5:], result[0].T[5:].copy()
+    del result
+    other = program.run({"h0": -X})["h1"]
+    assert_same(view, kept, 0)
+    del view
+    assert program.run({"h0": X})["h1"].ctypes.data == address != other.ctypes.data
+
+
 def test_many_threads_share_a_program():
     program = cf.compile(cf.load(stack(3)), threads=2)
     inputs = [normal(1, 24, 500 + 311 * (index % 7)) for index in range(120)]

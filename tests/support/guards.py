@@ -34,6 +34,7 @@ def guard_arenas(monkeypatch):
     grow = arena.Arena.grow
 
     def grow_and_forget(self, slot, size, purpose):
+        self.returned.clear()
         grow(self, slot, size, purpose)
         if size:
             self.registers[slot + 1] = 0

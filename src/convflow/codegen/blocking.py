@@ -20,7 +20,7 @@ from convflow.target import Target
 _MAX_ROWS = 192
 _MAX_CHANNELS = 512
 _MAX_TRANSFORMED_CHANNELS = 256
-_MAX_OUTPUTS = 256
+MAX_OUTPUTS = 256
 _WINOGRAD_ROWS = 48
 _CACHE_SHARE = 2  # quarters of L2 for a task's input and sums
 _WANTED_TASKS = 8
@@ -153,7 +153,7 @@ def choose_blocking(op: Contraction, source_shape: Shape, itemsize: int, target:
         group_tile = [_even_share(groups[0], max(128 // nominal(channels), registers.panel), registers.panel)]
     width = nominal(sizes.product(group_tile))
     unit = 1 if registers.across is Lanes.GROUPS else registers.panel
-    most_outputs = sizes.round_up(16 if registers.across is not Lanes.OUTPUTS else _MAX_OUTPUTS, unit)
+    most_outputs = sizes.round_up(16 if registers.across is not Lanes.OUTPUTS else MAX_OUTPUTS, unit)
     outputs = min(nominal(op.outputs), nominal(most_outputs))
 
     # A row is what the inner loops count: a position, a vector of positions, or a Winograd tile.

@@ -29,6 +29,7 @@ def emit_contraction(kernel: Contract, target: Target) -> Launch:
     channels, block = code.size(kernel.source_shape[-1]), code.size(space.blocking.channels)
     fast = _Winograd(space) if space.op.transforms else None
     direct = Variable(code.constant(BOOL, True) if fast is None else ~fast.pays())
+    space.list_wishes()
     with code.forever() as done:
         spoiled = Variable(code.index(0))
         # With no channels at all, one empty pass writes the zeros.
@@ -93,6 +94,7 @@ def _multiply_directly(space: Workspace, first_channel: Index, channels: Index) 
             weights=weights,
             sums=space.sums.base.at(group + output * space.sums.strides[-1], element),
             ahead=weights.at(tap_count * tap_stride, element),
+            wish_list=space.wish_list,
             row_count=row_count,
             tap_count=tap_count,
             depth=depth,
@@ -172,6 +174,7 @@ class _Winograd:
                         weights=start,
                         sums=products.at(plane * products_stride, element),
                         ahead=start.at(tap_count * tap_stride, element),
+                        wish_list=space.wish_list,
                         row_count=row_count,
                         tap_count=code.min(tap_step, used - tap),
                         depth=code.min(depth_step, channels - channel),

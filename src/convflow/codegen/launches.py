@@ -28,7 +28,8 @@ class Launches:
     def of(self, kernel: Kernel) -> Launch:
         form, particulars = _form_of(kernel)
         if form not in self._emitted:
-            self._emitted[form] = EMITTERS[type(kernel)](kernel, self._target), particulars
+            emit = next(emit for kind, emit in EMITTERS.items() if isinstance(kernel, kind))
+            self._emitted[form] = emit(kernel, self._target), particulars
         launch, earlier = self._emitted[form]
         ours: dict[Any, Any] = dict(zip(earlier, particulars, strict=True))
 
@@ -59,4 +60,4 @@ def _form_of(kernel: Kernel) -> tuple[Hashable, list[Buffer | Origin]]:
         return tuple(map(form, item)) if isinstance(item, list | tuple) else item
 
     fields = tuple(form(value) for name, value in vars(kernel).items() if name != "origins")
-    return (type(kernel), fields, tuple(expressions)), list(particulars)
+    return (type(kernel).__name__, fields, tuple(expressions)), list(particulars)

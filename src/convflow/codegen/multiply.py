@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from convflow.codegen.builder import I8, I64, POINTER, Code, Function, Index, Reg, Type, Variable
+from convflow.codegen.prefetching import fetch_some
 from convflow.ops.contraction import Lanes, RegisterTile
 from convflow.target import Target
 
@@ -25,6 +26,7 @@ class Multiplication(NamedTuple):
     weights: Reg
     sums: Reg
     ahead: Reg
+    wish_list: Reg
     row_count: Index
     tap_count: Index
     depth: Index
@@ -37,7 +39,7 @@ class Multiplication(NamedTuple):
 
 @cache
 def multiply_function(target: Target, element: Type, tile: RegisterTile, dense_depth: bool) -> Function:
-    code = Code(target, [POINTER] * 6 + [I64] * 8)
+    code = Code(target, [POINTER] * 7 + [I64] * 8)
     job = Multiplication(*code.parameters)
     job = job._replace(depth_stride=1) if dense_depth else job
     # The rows left over go to the lowest tile that holds them.
@@ -51,6 +53,7 @@ def multiply_function(target: Target, element: Type, tile: RegisterTile, dense_d
         ahead.value = ahead.value.at(pace, I8)
 
     with code.loop(0, job.row_count - max(heights, default=0), tile.rows) as first:
+        fetch_some(code, job.wish_list)
         _emit_tile(code, job, element, tile, first, tile.rows, _UNROLL if dense_depth else 1, fetch_ahead)
         done.value = code.index(first + tile.rows)
     left = job.row_count - done.value

@@ -65,7 +65,10 @@ def _work(code: Code, pool: Reg, thread: Index) -> Reg:
             kernel, arguments, scratch = (
                 pool.load(POINTER, field) for field in (PoolField.KERNEL, PoolField.ARGUMENTS, PoolField.SCRATCH)
             )
-            task = pool.load(I64, PoolField.FIRST_TASK) + code.select(from_back, last, first)
+            ticket, count = code.select(from_back, last, first), pool.load(I64, PoolField.COUNT)
+            # The upper half of the tickets stands for its tasks in reverse, so that both ends walk memory forwards.
+            half = count >> 1
+            task = pool.load(I64, PoolField.FIRST_TASK) + code.select(ticket < half, ticket, half + count - 1 - ticket)
             code.call(
                 kernel, None, arguments, task, scratch.at(pool.load(I64, PoolField.SCRATCH_PER_THREAD) * thread, I8)
             )
@@ -115,7 +118,7 @@ def run_tasks(code: Code, pool: Reg, threads: Reg, job: dict[PoolField, Reg], co
                 arguments = job[PoolField.ARGUMENTS], job[PoolField.FIRST_TASK] + task, job[PoolField.SCRATCH]
                 code.call(job[PoolField.KERNEL], None, *arguments)
             continue
-        for field, value in job.items():
+        for field, value in (*job.items(), (PoolField.COUNT, count)):
             pool.store(value, field)
         _change("xchg", pool, PoolField.DONE, 0)
         _change("xchg", pool, PoolField.TICKETS, threads << 2 * _TASK_BITS | count)

@@ -1,18 +1,20 @@
 """One task of a contraction: its box, its scratch memory, and the way data gets into and out of that."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from convflow.codegen.blocking import StagedAxis, choose_blocking
+from convflow.codegen.blocking import MAX_OUTPUTS, StagedAxis, Staging, choose_blocking
 from convflow.codegen.builder import BOOL, I8, I64, Index, Reg, Variable
 from convflow.codegen.formats import memory_type
 from convflow.codegen.kernel import Cursor, Cursors, KernelCode
 from convflow.codegen.nest import Walk
+from convflow.codegen.prefetching import HEAD_WORDS, WishList
 from convflow.codegen.transposing import emit_map
 from convflow.ir import sizes
 from convflow.ir.executable import ALIGNMENT
-from convflow.ir.expressions import Affine, Buffer, load
+from convflow.ir.expressions import Affine, Buffer, Expr, load, loads
 from convflow.ir.plan import Contract, Store
 from convflow.ir.sizes import Dim, Shape, nominal
 from convflow.ops.contraction import Contraction, Lanes
@@ -62,6 +64,18 @@ class Workspace:
         self.staged, self.staged_size = self._layout(spans, self.pitch, most_staged)
         self.sums, _ = self._layout(self.positions, width * blocking.tile[-1], most_rows)
 
+        self.sources = code.cursors([kernel.source])
+        roots = [expr for store in kernel.stores for expr in (store.place, store.value)]
+        outside = code.cursors(roots, without=kernel.sums)
+        self.operands = {leaf: cursor.moved(enumerate(self.box.starts)) for leaf, cursor in outside.items()}
+        self.corners = [
+            start * axis.stride - code.size(window.before)
+            for start, axis, window in zip(self.box.starts, self.axes, self.op.windows, strict=False)
+        ]
+        pairs = zip(blocking.axes[:-1], blocking.tile, strict=False)
+        lines = sizes.product(count * axis.stride + axis.covered_taps * axis.dilation for axis, count in pairs)
+        self.wish_list = self.carve(8 * (HEAD_WORDS + 2 * lines * (len(self.sources) + len(self.operands))))
+
     def carve(self, size: Dim) -> Reg:
         start = self.code.scratch.at(self.code.size(self.scratch_bytes), I8)
         self.scratch_bytes += sizes.round_up(size, ALIGNMENT)
@@ -75,6 +89,37 @@ class Workspace:
         strides += [*[int(self.across is Lanes.GROUPS)] * len(groups), code.size(channel_stride)]
         cursor = Cursor(self.carve(plane * pitch * self.itemsize), self.element, tuple(strides))
         return cursor, code.size(plane * pitch) if self.across is Lanes.POSITIONS else size
+
+    def list_wishes(self) -> None:
+        """What this task will finish with, and what the next along the last axis will stage."""
+        code, kernel, last, wishes = self.code, self.kernel, self.rank - 1, WishList(self.wish_list)
+
+        def wish_for(cursors: Cursors, shape: Shape, covered: Dim, extents: Sequence[Index]) -> None:
+            # Only whole rows of channels make long ranges; wider layers have arithmetic enough to hide behind.
+            row = sizes.product(shape[self.rank :])
+            dense: list[Expr] = [leaf for leaf in loads(*cursors) if leaf.affine.strides[last] == row and not leaf.args]
+            if not dense or nominal(row) > nominal(covered) or self.blocking.axes[-1].mode is not Staging.WHOLE:
+                return
+            with ExitStack() as loops:
+                steps = [(axis, loops.enter_context(code.loop(0, extents[axis]))) for axis in range(last)]
+                for leaf in dense:
+                    cursor = cursors[leaf].moved(steps)
+                    wishes.add(cursor.base, extents[last] * cursor.strides[last] * leaf.dtype.itemsize)
+
+        width = sizes.product(self.blocking.tile[self.rank : -1])
+        wish_for(
+            self.operands,
+            kernel.shape,
+            width * MAX_OUTPUTS if self.across is Lanes.OUTPUTS else width * self.blocking.tile[-1],
+            self.box.extents,
+        )
+        advance = self.box.extents[last] * self.axes[last].stride
+        starts = [*self.corners[:-1], self.corners[-1] + self.lengths[-1]]
+        following = {leaf: cursor.moved(enumerate(starts)) for leaf, cursor in self.sources.items()}
+        wish_for(following, kernel.source_shape, width * self.blocking.channels, [*self.lengths[:-1], advance])
+        growth = math.prod(transform.points / transform.outputs for transform in self.op.transforms if transform)
+        each = self.registers.rows * self.registers.columns * self.registers.lanes
+        wishes.close(code.argument(sizes.maximum(sizes.product(self.blocking.tile) * int(8 * growth) // (8 * each), 1)))
 
     def fill_tables(
         self, axes: Sequence[StagedAxis[Index]], rows: Sequence[Index], strides: Sequence[Index], tap_axes: int
@@ -114,12 +159,8 @@ class Workspace:
     def stage(self, first_channel: Index, channels: Index) -> None:
         code, kernel = self.code, self.kernel
         limits = [code.size(size) for size in kernel.source_shape[: self.rank]]
-        corners = [
-            start * axis.stride - code.size(window.before)
-            for start, axis, window in zip(self.box.starts, self.axes, self.op.windows, strict=False)
-        ]
         overhangs = code.constant(BOOL, False)
-        for corner, limit, axis, length in zip(corners, limits, self.axes, self.lengths, strict=True):
+        for corner, limit, axis, length in zip(self.corners, limits, self.axes, self.lengths, strict=True):
             end = corner + (axis.segments - 1) * axis.segment_step + (length - 1) * axis.step
             overhangs = overhangs | (code.index(corner) < 0) | (code.index(end) >= limit)
         with code.when(overhangs):
@@ -128,7 +169,7 @@ class Workspace:
 
         with ExitStack() as blocks:
             sources, targets, extents, any_inside = [], [], [], code.index(channels) > 0
-            for corner, limit, axis, length in zip(corners, limits, self.axes, self.lengths, strict=True):
+            for corner, limit, axis, length in zip(self.corners, limits, self.axes, self.lengths, strict=True):
                 segment = blocks.enter_context(code.loop(0, axis.segments))
                 start = corner + segment * axis.segment_step
                 low, high = ((code.max(edge - start, 0) + (axis.step - 1)) // axis.step for edge in (0, limit))
@@ -138,10 +179,7 @@ class Workspace:
                 any_inside = any_inside & (code.index(extents[-1]) > 0)
             blocks.enter_context(code.when(any_inside))
             sources += [*self.box.starts[self.rank : -1], first_channel]
-            cursors = {
-                leaf: self._stepping(cursor.moved(enumerate(sources)))
-                for leaf, cursor in code.cursors([kernel.source]).items()
-            }
+            cursors = {leaf: self._stepping(cursor.moved(enumerate(sources))) for leaf, cursor in self.sources.items()}
             place = load(Buffer(kernel.source.dtype, 0), Affine(0, ()))
             cursors[place] = self.staged.moved(enumerate(targets))
             extents += [*self.box.extents[self.rank : -1], channels]
@@ -154,8 +192,6 @@ class Workspace:
         return replace(cursor, strides=tuple(strides))
 
     def finish(self) -> None:
-        kernel = self.kernel
-        roots = [expr for store in kernel.stores for expr in (store.place, store.value)]
-        outside = self.code.cursors(roots, without=kernel.sums)
-        cursors = {leaf: cursor.moved(enumerate(self.box.starts)) for leaf, cursor in outside.items()}
-        self._map(kernel.stores, cursors | {kernel.sums: self.sums}, self.box.extents, kernel.shape)
+        self._map(
+            self.kernel.stores, self.operands | {self.kernel.sums: self.sums}, self.box.extents, self.kernel.shape
+        )

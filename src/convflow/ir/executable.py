@@ -94,6 +94,7 @@ class PoolField(IntEnum):
     FIRST_TASK = 35
     SCRATCH = 36
     SCRATCH_PER_THREAD = 37
+    COUNT = 38
     WORKERS = 48  # one record for each thread, the caller's (number 0) unused
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import weakref
 from functools import cache
 
 import numpy as np
@@ -29,6 +30,7 @@ class Arena:
         self.arguments = (ctypes.c_int64 * argument_words)()
         self._output_slots, self._limit = output_slots, limit
         self._blocks: dict[int, Array] = {}  # by address, since the walker swaps blocks between slots
+        self.returned: dict[int, Array] = {}  # by slot: the block of a result that its owner has since dropped
 
     def _release(self, slot: int) -> Array | None:
         address, self.registers[slot], self.registers[slot + 1] = self.registers[slot], 0, 0
@@ -51,13 +53,16 @@ class Arena:
                     f"{purpose} brings the intermediates to {needed:,} bytes; raise memory_limit from {self._limit:,}"
                 )
         try:
-            block = allocate(size)
+            # Fresh memory faults on every page, which for a light layer costs more than the arithmetic.
+            block = self.returned.pop(slot, None)
+            if block is None or not size <= len(block) <= 2 * size:
+                block = allocate(size)
         except MemoryError:
             raise LimitError(
                 f"{purpose} needs {size:,} bytes, which could not be allocated; use a smaller input"
             ) from None
         self._blocks[block.ctypes.data] = block
-        self.registers[slot], self.registers[slot + 1] = block.ctypes.data, size
+        self.registers[slot], self.registers[slot + 1] = block.ctypes.data, len(block)
 
     def extend(self, slot: int, size: int, purpose: str) -> None:
         """Grow and keep the contents. Doubling makes the copies linear in the final size."""
@@ -80,4 +85,7 @@ class Arena:
         if result.nbytes < max(_HANDOVER_BYTES, len(block) // 2):
             return result.copy()
         self._release(slot)
-        return result
+        # Every view of the result keeps `lent` alive, since NumPy follows bases no further than a memoryview.
+        lent = np.frombuffer(block.data, np.uint8)
+        weakref.finalize(lent, self.returned.__setitem__, slot, block).atexit = False
+        return np.ndarray(shape, dtype, lent)

@@ -54,8 +54,13 @@ def read(key: str) -> tuple[Any, list[Array]] | None:
             if status.st_uid != os.geteuid() or status.st_mode & 0o022:
                 return None  # it holds machine code, so trust only what nobody else could have written
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        checksum, length = _PREFIX.unpack_from(data.data)
-        if zlib.crc32(data[4:].data, zlib.crc32(key.encode())) != checksum:
+            checksum, length = _PREFIX.unpack_from(data.data)
+            # Read rather than through the map, so that weights which no run touches take no memory.
+            found, chunk = zlib.crc32(key.encode()), memoryview(bytearray(1 << 18))
+            file.seek(4)
+            while count := file.readinto(chunk):
+                found = zlib.crc32(chunk[:count], found)
+        if found != checksum:
             return None
         offset = _PREFIX.size + length
         header, lengths = json.loads(data[_PREFIX.size : offset].tobytes())
