@@ -32,6 +32,7 @@ from convflow.ir.plan import (
     BindSizes,
     Branch,
     CallHost,
+    Extend,
     Kernel,
     Move,
     Plan,
@@ -138,6 +139,10 @@ class _Assembler:
                     with table.skipped_if_zero(self.negation(check.condition)):
                         parts = [part if isinstance(part, str) else table.size(part) for part in check.message]
                         table.emit(Opcode.FAIL, self.message(Message(check.error.__name__, parts)))
+                case Extend():
+                    self.reserved.add(step.buffer)
+                    room = table.size(step.count * step.buffer.dtype.itemsize)
+                    table.emit(Opcode.EXTEND, self.addresses[step.buffer], room, len(self.launches))
                 case Move():
                     table.emit(Opcode.SWAP, self.addresses[step.source], self.addresses[step.target])
                 case Branch():

@@ -58,7 +58,7 @@ def _leaves_like(structure: Any, tree: Any, what: str) -> list[Any]:
     """In the order of another's leaves. Lists count as tuples, and a dict's order is free."""
     if structure is None and not isinstance(tree, dict | list | tuple):
         return _leaves(tree, what)[0]
-    kind, keys, children = structure or (None, None, ())
+    kind, keys, children = structure or (None, (), ())
     if kind is dict and isinstance(tree, dict) and tree.keys() == set(keys):
         items = [tree[key] for key in keys]
     elif kind not in (dict, None) and isinstance(tree, list | tuple) and len(tree) == len(children):

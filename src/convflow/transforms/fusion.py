@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from convflow.ir import sizes
 from convflow.ir.expressions import Affine, Buffer, Expr, Load, Reduction, loads, parts, restride, sizes_in, transform
 from convflow.ir.graph import Origin
-from convflow.ir.plan import Kernel, Loops, Move, Repeat, Step, Store, WriteSizes
+from convflow.ir.plan import Extend, Kernel, Loops, Move, Repeat, Step, Store, WriteSizes
 from convflow.ir.sizes import Shape, Symbol
 from convflow.transforms.lazy import Lazy
 
@@ -164,7 +164,7 @@ def remove_dead_stores(steps: list[Step], live: set[Buffer]) -> None:
     for step in reversed(steps):
         if isinstance(step, Kernel):
             step.stores = [store for store in step.stores if store.place.buffer in live]
-        if isinstance(step, Kernel | Move | WriteSizes) and live.isdisjoint(step.writes()):
+        if isinstance(step, Kernel | Move | WriteSizes | Extend) and live.isdisjoint(step.writes()):
             continue
         if isinstance(step, Loops) and not any(isinstance(part, Reduction) for part in parts(*step.inputs())):
             step.reduced = step.reduced if any(store.per_row for store in step.stores) else ()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from convflow.errors import ModelError, UnsupportedError
+from convflow.errors import ModelError
 from convflow.formats.onnx.registry import onnx_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL
@@ -28,8 +28,6 @@ def if_node(predicate: Value, *, then_branch: Region, else_branch: Region) -> Se
 def loop(count: Value | None = None, predicate: Value | None = None, *initial: Value, body: Region) -> Sequence[Value]:
     if len(body.inputs) != 2 + len(initial) or len(body.outputs) < 1 + len(initial):
         raise refuse(f"its body's inputs and outputs do not fit {len(initial)} carried values", kind=ModelError)
-    if len(body.outputs) > 1 + len(initial):
-        raise refuse("scan outputs are not supported", kind=UnsupportedError)
     limit = None if count is None else size_from(count)
     starts = 1 if predicate is None else control.condition_of(predicate)
 
