@@ -9,10 +9,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
+_MAX_PRODUCT_TERMS = 64  # multiplied out, a product of sums grows exponentially with the rank
 _serials = itertools.count()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _caches: list[Any] = []
@@ -100,6 +101,10 @@ class Call(Atom):
         return (0, highs[0]) if min(lows) >= 0 else (-math.inf, math.inf)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         text = ", ".join(map(str, self.args))
         # Nested sizes share their parts, so that written out in full they can be exponentially long.
         return f"{self.function}({text if len(text) < 200 else '...'})"
@@ -140,6 +145,9 @@ class Size:
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
+        counts = len(self.terms), len(_terms(other))
+        if min(counts) > 1 and math.prod(counts) > _MAX_PRODUCT_TERMS:
+            return _opaque(self) * _opaque(other)
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             fresh = (atom for atom in right if not (atom.is_condition and atom in left))
@@ -191,6 +199,11 @@ def _call(function: str, *args: Dim) -> Size:
     if call is None:
         call = _calls[key] = Call(function, args)
     return call.size
+
+
+def _opaque(size: Dim) -> Size:
+    """The same value as a single atom, which arithmetic does not look into."""
+    return _call("floor_divide", size, 1)
 
 
 def _terms(size: Dim) -> dict[Monomial, int]:
