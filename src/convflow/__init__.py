@@ -207,6 +207,7 @@ from convflow.frontend.operators import (
 )
 from convflow.frontend.outputs import Operation, Output
 from convflow.frontend.program import Program, compilations, compile
+from convflow.frontend.saving import save
 from convflow.frontend.structured import cond, while_loop
 from convflow.frontend.switching import Switch, control_dependencies, merge, switch
 from convflow.frontend.tracing import jit
@@ -396,6 +397,7 @@ __all__ = [
     "rms_norm",
     "roll",
     "round",
+    "save",
     "scope",
     "searchsorted",
     "sigmoid",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
 from convflow.errors import InputError
@@ -91,6 +92,7 @@ class Graph:
         self._digest: str | None = None
         self._read: Callable[[], SourceGraph] | None = None
         self._parsed: SourceGraph | None = None
+        self._onnx_file: Callable[[], tuple[bytes, Path | None]] | None = None  # its content and folder
         self._regions = [Region()]  # the top level, then the bodies that are being built
         self._operations: dict[str, Operation] = {}
         self._names: set[str] = set()

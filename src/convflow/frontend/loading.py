@@ -30,11 +30,14 @@ def load(model: str | os.PathLike[str] | bytes) -> Graph:
         raise InputError(f"a model is a path, a hub address or bytes, not {type(model).__name__}")
     known_valid = cache.key_of("valid", content.digest)
     if cache.read(known_valid):
-        return Graph._of_file(content.digest, lambda: _parse(content)[0])
-    source, digest = _parse(content)
-    if digest == content.digest:  # otherwise other files are part of it, which only parsing finds
-        cache.write(known_valid, None)
-    return Graph._of_file(digest, source)
+        graph = Graph._of_file(content.digest, lambda: _parse(content)[0])
+    else:
+        source, digest = _parse(content)
+        if digest == content.digest:  # otherwise other files are part of it, which only parsing finds
+            cache.write(known_valid, None)
+        graph = Graph._of_file(digest, source)
+    graph._onnx_file = lambda: (content.read(), content.folder)
+    return graph
 
 
 class _Bytes:
