@@ -206,3 +206,26 @@ def test_runs_that_write_variables_take_turns():
     for thread in threads:
         thread.join()
     assert sorted(seen) == [[n, n] for n in range(1, 401)]
+
+
+def test_a_trip_of_scalar_work_is_one_launch():
+    with cf.Graph() as graph:
+        n = cf.placeholder("int64", [], name="n")
+        _, total, _ = cf.while_loop(
+            lambda i, total, flag: i < n,
+            lambda i, total, flag: (i + 1, cf.where(flag, total + i, total), ~flag),
+            (0, 0, True),
+        )
+    program = cf.compile(graph, outputs=[total])
+    assert values(program, n=1_000_001) == [sum(range(0, 1_000_001, 2))]
+    assert [row.calls for row in program.profile({"n": 50}) if row.calls > 1] == [50]
+
+
+def test_an_error_on_a_late_trip_is_reported():
+    with cf.Graph() as graph:
+        table, n = cf.placeholder("int64", ["m"], name="table"), cf.placeholder("int64", [], name="n")
+        _, total = cf.while_loop(lambda i, total: i < n, lambda i, total: (i + 1, total + cf.take(table, i)), (0, 0))
+    program = cf.compile(graph, outputs=[total])
+    with pytest.raises(cf.InputError, match="index 5000 is out of range"):
+        program.run({"table": np.arange(5000), "n": 6000})
+    assert values(program, table=np.arange(5000), n=5000) == [sum(range(5000))]

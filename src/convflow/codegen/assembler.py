@@ -10,6 +10,7 @@ from convflow.codegen.pool import worker_function
 from convflow.codegen.slots import assign_slots
 from convflow.codegen.splitting import split_long_reductions
 from convflow.codegen.table import Table
+from convflow.codegen.tight_loops import is_tight, loop_function
 from convflow.codegen.walker import walker_function
 from convflow.errors import IndexRangeError
 from convflow.ir.dtypes import Array, dtype_name, is_handle
@@ -153,10 +154,17 @@ class _Assembler:
                         with table.skipped_if_zero(condition):
                             self.run(block)
                 case Repeat():
-                    start = len(table.words)
-                    with table.skipped_if_zero(table.symbol(step.condition)):
-                        self.run(step.body)
-                        table.emit(Opcode.JUMP_IF_ZERO, Register.ZERO, start)
+                    self.repeat(step)
+
+    def repeat(self, loop: Repeat) -> None:
+        table, start, tight = self.table, len(self.table.words), is_tight(loop)
+        if tight:
+            table.emit(Opcode.RUN_LOOP)
+        with table.skipped_if_zero(table.symbol(loop.condition)):
+            self.run(loop.body)
+            table.emit(Opcode.JUMP_IF_ZERO, Register.ZERO, start)
+        if tight:
+            table.words[start + 1], _ = self.operand(loop_function(table.words, start, table.numbers, self.target))
 
     def negation(self, condition: Dim) -> int:
         return self.table.combine(Opcode.IS_ZERO, [self.table.size(condition), Register.ZERO])

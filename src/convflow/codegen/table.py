@@ -29,6 +29,11 @@ class Table:
         self._symbols: dict[Symbol, int] = {SEED: Register.SEED}
         self._computed: ChainMap[Dim | Atom | tuple[int, int, int], int] = ChainMap()
 
+    @property
+    def numbers(self) -> dict[int, int]:
+        """The registers that never change, with their values."""
+        return {register: number for number, register in self._numbers.items()}
+
     def new_register(self, initial: int = 0) -> int:
         self.registers.append(initial)
         return len(self.registers) - 1

@@ -1,5 +1,6 @@
 """The walker: the one function that runs every program's table. See `convflow.ir.executable`."""
 
+from collections.abc import Callable
 from functools import cache
 
 from convflow.codegen.builder import BOOL, I64, POINTER, Code, Function, Index, Reg, Variable
@@ -17,6 +18,35 @@ _STEPS_BETWEEN_CLOCKS = 64
 def walker_function(target: Target) -> Function:
     """`Status walk(int64 *table, int64 *registers, int64 *arguments)`"""
     return _Walker(target).emit()
+
+
+def compute(opcode: Opcode, x: Reg, y: Reg, on_overflow: Callable[[], None]) -> Index:
+    """The result of an instruction of the form `a = f(b, c)`."""
+    code = x.code
+    match opcode:
+        case Opcode.ADD | Opcode.MULTIPLY:
+            pair = code.call(f"llvm.{'sadd' if opcode == Opcode.ADD else 'smul'}.with.overflow.i64", "{i64, i1}", x, y)
+            with code.when(code.value(BOOL, f"extractvalue {{i64, i1}} {pair.name}, 1")):
+                on_overflow()
+            return code.value(I64, f"extractvalue {{i64, i1}} {pair.name}, 0")
+        case Opcode.FLOOR_DIVIDE:
+            return floor_divide(x, y)
+        case Opcode.MIN:
+            return code.min(x, y)
+        case Opcode.MAX:
+            return code.max(x, y)
+        case Opcode.BROADCAST:
+            return code.select(x.eq(1), y, x)
+        case Opcode.IF_ZERO:
+            return code.select(x.eq(0), y, x)
+        case Opcode.IS_ZERO:
+            return x.eq(0).to(I64)
+        case Opcode.IS_NONNEGATIVE:
+            return (x >= 0).to(I64)
+        case Opcode.LOAD:
+            return (x + y).to(POINTER).load(I64)
+    assert opcode == Opcode.COPY
+    return x
 
 
 class _Walker:
@@ -74,39 +104,14 @@ class _Walker:
             case Opcode.JUMP_IF_ZERO:
                 with code.when(get(a).eq(0)):
                     self.go_on(b, (b < here).to(I64))
+            case Opcode.RUN_LOOP:
+                with code.when(get(Register.TIMINGS).eq(0)):
+                    reached = code.call(get(a).to(POINTER), I64, self.registers, self.arguments)
+                    self.go_on(reached, code.select(reached.eq(here), _STEPS_BETWEEN_CLOCKS, 1))
             case Opcode.LAUNCH:
                 self.launch(here, a, b)
             case _:
-                self.registers.store(self.compute(opcode, here, get(b), get(c)), a)
-
-    def compute(self, opcode: Opcode, here: Reg, x: Reg, y: Reg) -> Index:
-        code = self.code
-        match opcode:
-            case Opcode.ADD | Opcode.MULTIPLY:
-                pair = code.call(
-                    f"llvm.{'sadd' if opcode == Opcode.ADD else 'smul'}.with.overflow.i64", "{i64, i1}", x, y
-                )
-                with code.when(code.value(BOOL, f"extractvalue {{i64, i1}} {pair.name}, 1")):
-                    self.stop(Status.OVERFLOWED, here)
-                return code.value(I64, f"extractvalue {{i64, i1}} {pair.name}, 0")
-            case Opcode.FLOOR_DIVIDE:
-                return floor_divide(x, y)
-            case Opcode.MIN:
-                return code.min(x, y)
-            case Opcode.MAX:
-                return code.max(x, y)
-            case Opcode.BROADCAST:
-                return code.select(x.eq(1), y, x)
-            case Opcode.IF_ZERO:
-                return code.select(x.eq(0), y, x)
-            case Opcode.IS_ZERO:
-                return x.eq(0).to(I64)
-            case Opcode.IS_NONNEGATIVE:
-                return (x >= 0).to(I64)
-            case Opcode.LOAD:
-                return (x + y).to(POINTER).load(I64)
-        assert opcode == Opcode.COPY
-        return x
+                self.registers.store(compute(opcode, get(b), get(c), lambda: self.stop(Status.OVERFLOWED, here)), a)
 
     def launch(self, here: Reg, number: Reg, argument_count: Reg) -> None:
         code, get = self.code, self.get

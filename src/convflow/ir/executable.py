@@ -35,6 +35,7 @@ class Opcode(IntEnum):
     IF_ZERO = 17  # a = b, or c where b is 0
     HOST = 18  # a is the number of a host call, which Python makes
     EXTEND = 19  # as RESERVE, but the slot keeps its contents
+    RUN_LOOP = 20  # a is the address of the loop that starts here, compiled; it returns the word to go on from
 
 
 class Descriptor(IntEnum):

@@ -51,6 +51,7 @@ from convflow.ops.sources import Iota
 from convflow.ops.views import View
 from convflow.transforms.fusion import Timeline, remove_dead_stores
 from convflow.transforms.lazy import Lazy, fresh_place
+from convflow.transforms.scalars import merge_scalar_kernels
 from convflow.transforms.schedule_control import ControlScheduler
 
 _CHEAP = 6  # instructions that are better done twice than stored and loaded
@@ -71,6 +72,8 @@ def schedule(region: Region) -> Plan:
         shape = value.op.marked_shape() if isinstance(value.op, OpenRank) else value.shape
         plan.outputs.append((scheduler.copy(value).buffer, shape))
     remove_dead_stores(plan.steps, {buffer for buffer, _ in plan.outputs})
+    if merge_scalar_kernels(plan.steps):
+        remove_dead_stores(plan.steps, {buffer for buffer, _ in plan.outputs})
     return plan
 
 
