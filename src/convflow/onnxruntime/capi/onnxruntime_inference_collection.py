@@ -1,0 +1,9 @@
+"""The classes that ONNX Runtime defines in Python."""
+
+from convflow.onnxruntime.binding import IOBinding
+from convflow.onnxruntime.session import InferenceSession
+from convflow.onnxruntime.values import OrtValue
+
+Session = InferenceSession
+
+__all__ = ["IOBinding", "InferenceSession", "OrtValue", "Session"]

@@ -1,0 +1,193 @@
+"""`InferenceSession`."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from convflow.errors import Error
+from convflow.files import atomic_write
+from convflow.frontend.interface import interface_of
+from convflow.frontend.loading import load
+from convflow.frontend.program import Program, compile
+from convflow.ir.executable import MAX_THREADS
+from convflow.onnxruntime.binding import IOBinding
+from convflow.onnxruntime.descriptions import ModelMetadata, NodeArg, Sizes, completed_output, metadata_from
+from convflow.onnxruntime.environment import CPU_PROVIDER, Providers, check_providers, seed_source
+from convflow.onnxruntime.exceptions import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, translated
+from convflow.onnxruntime.options import RunOptions, SessionOptions
+from convflow.onnxruntime.values import OrtValue, contents
+
+Names = Sequence[str] | None
+
+
+class InferenceSession:
+    """A model, compiled by convflow. Many threads may run it at once."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        check_providers(providers, provider_options)
+        self._sess_options = options = sess_options or SessionOptions()
+        model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
+        self._model_path = None if isinstance(model, bytes) else str(model)  # programs read it, private though it is
+        read: Callable[[], bytes] = (lambda: model) if isinstance(model, bytes) else model.read_bytes
+        self._threads = min(options.intra_op_num_threads, MAX_THREADS) if options.intra_op_num_threads > 0 else None
+        self._seeds = seed_source()
+        try:
+            self._graph = load(model)
+        except Error as error:
+            raise translated(error, InvalidProtobuf) from None
+        self._replacements = contents(getattr(options, "_initializers", {}))
+        self._programs: dict[tuple[tuple[str, ...], tuple[str, ...] | None], Program] = {}
+        self._program = self._program_for(self._replacements, None)
+        self._describe(interface_of(self._graph, read), getattr(options, "_sizes", {}))
+        if options.optimized_model_filepath:
+            _write_model(Path(options.optimized_model_filepath), read())
+
+    def _describe(self, interface: dict[str, Any], fixed_sizes: Mapping[str, int]) -> None:
+        def argument(name: str, kind: str | None, shape: Sizes | None) -> NodeArg:
+            sizes = [fixed_sizes.get(size, size) if isinstance(size, str) else size for size in shape or ()]
+            return NodeArg(name, kind or "", sizes)
+
+        self._inputs, self._overridable = (
+            [argument(*entry) for entry in interface[side]] for side in ("inputs", "overridable")
+        )
+        size_names = {size for _, _, shape in interface["inputs"] for size in shape or ()}
+        inferred = {info.name: info for info in self._program.outputs}
+        self._outputs = [
+            argument(*completed_output(name, kind, shape, inferred[name], size_names))
+            for name, kind, shape in interface["outputs"]
+        ]
+        self._metadata = metadata_from(interface["metadata"])
+        self._output_names = [output.name for output in self._outputs]
+        self._input_names = frozenset(entry.name for entry in self._inputs)
+        optional = (entry.name for entry in self._inputs if entry.type.startswith("optional"))
+        self._defaults = dict.fromkeys(optional) | self._replacements
+
+    def _program_for(self, initializers: Iterable[str], outputs: tuple[str, ...] | None) -> Program:
+        """Initializers are constants unless they are fed, so each set of fed ones has a program of its own."""
+        key = tuple(sorted(initializers)), outputs
+        if key not in self._programs:
+            try:
+                self._programs[key] = compile(self._graph, outputs, self._threads, inputs=key[0] or None)
+            except Error as error:
+                raise translated(error, InvalidGraph) from None
+        return self._programs[key]
+
+    def run(
+        self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """The outputs named, or all of them for None."""
+        program = self._program
+        if run_options is not None or self._defaults or not self._input_names.issuperset(input_feed):
+            program = self._choose_program(output_names, input_feed, run_options)
+            input_feed = {**self._defaults, **input_feed}
+        try:
+            results = program.run(input_feed, self._seeds.getrandbits(63) if self._seeds else None)
+        except Error as error:
+            raise translated(error, InvalidArgument) from None
+        try:
+            return [results[name] for name in output_names or self._output_names]
+        except KeyError:
+            raise self._unknown_output(output_names) from None
+
+    def _choose_program(self, output_names: Names, feed: Mapping[str, Any], options: RunOptions | None) -> Program:
+        if options is not None and options.terminate:
+            raise Fail("the run was not started, because the terminate flag of its RunOptions is set")
+        overrides = set(feed) - self._input_names
+        if unknown := overrides.difference(entry.name for entry in self._overridable):
+            takes = ", ".join(repr(entry.name) for entry in self._inputs) or "no inputs"
+            raise InvalidArgument(f"there is no input named {unknown.pop()!r}; the model takes {takes}")
+        pruned = None
+        if options is not None and options.only_execute_path_to_fetches and output_names:
+            if not set(output_names) <= set(self._output_names):
+                raise self._unknown_output(output_names)
+            pruned = tuple(sorted(output_names))
+        return self._program_for({*overrides, *self._replacements}, pruned)
+
+    def _unknown_output(self, output_names: Names) -> InvalidArgument:
+        return InvalidArgument(f"output_names must be a list of some of {self._output_names}, but is {output_names!r}")
+
+    def run_with_ort_values(
+        self, output_names: Names, input_dict_ort_values: dict[str, OrtValue], run_options: RunOptions | None = None
+    ) -> list[OrtValue]:
+        return [*map(OrtValue, self.run(output_names, contents(input_dict_ort_values), run_options))]
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Calls `callback(results, user_data, error)` on another thread; `error` is empty if the run succeeded."""
+        feed = dict(input_feed)
+
+        def work() -> None:
+            try:
+                results, failure = self.run(output_names, feed, run_options), ""
+            except Exception as error:  # whoever waits for the callback must always get it
+                results, failure = [], str(error) or repr(error)
+            callback(results, user_data, failure)
+
+        threading.Thread(target=work).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        iobinding._run(self.run, run_options)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(self._overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return [CPU_PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU_PROVIDER: {}}
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        check_providers(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """There is one provider, so there is nothing to fall back from."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """No trace file is written, so its name is empty. `convflow profile` makes one."""
+        return ""
+
+
+def _write_model(path: Path, data: bytes) -> None:
+    """Programs load the "optimised" file next time. The model itself serves, since its program is in the cache."""
+    try:
+        with atomic_write(path) as file:
+            file.write(data)
+    except OSError as error:
+        raise Fail(f"cannot write optimized_model_filepath {path}: {error.strerror}") from None
