@@ -72,10 +72,11 @@ def test_an_unusable_cache_folder_is_no_error(own_cache):
 
 def test_the_cache_drops_its_oldest_entries(own_cache, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 5 << 20)
-    for age, key in enumerate("abc"):
+    keys = [cache.key_of(age) for age in range(3)]
+    for age, key in enumerate(keys):
         cache.write(key, key, [np.zeros(2 << 20, np.uint8)])
         os.utime(own_cache / f"{key}.entry", (age, age))
-    assert [cache.read(key) is not None for key in "abc"] == [False, True, True]
+    assert [cache.read(key) is not None for key in keys] == [False, True, True]
 
 
 def test_a_deep_network_reuses_its_memory():

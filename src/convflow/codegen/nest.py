@@ -3,14 +3,16 @@ into and out of a contraction. Every subexpression is computed in the outermost 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from convflow.codegen import access
 from convflow.codegen.access import Vector
-from convflow.codegen.builder import F64, Index, Reg, Variable
+from convflow.codegen.builder import F64, I32, Index, Reg, Variable
 from convflow.codegen.formats import decode, encode, register_type
 from convflow.codegen.functions import EMITTERS, apply
 from convflow.codegen.kernel import Cursors, KernelCode, is_number
@@ -29,6 +31,7 @@ class Walk:
     lanes: int
     has_tail: bool = True
     reduced: Sequence[int] = ()
+    stashes: Mapping[Expr, Reg] = field(default_factory=dict)  # room for a row of terms that a later pass needs again
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class _Point:
     cursors: Cursors
     values: dict[Expr, Reg]
     vector: Vector | None
+    index: Index = 0  # of the innermost open loop
 
 
 def emit_nest(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: Walk) -> None:
@@ -53,6 +57,7 @@ class _Nest:
         self.kept = [axis for axis in axes if axis not in walk.reduced]
         self.reduced = [axis for axis in axes if axis in walk.reduced]
         self.running: dict[Expr, Variable] = {}
+        self.stashed: set[Expr] = set()
         self.depends: dict[Expr, frozenset[int]] = {}
         written = {store.place.buffer for store in stores}
         for part in parts(*(expr for store in stores for expr in (store.place, store.value))):
@@ -100,7 +105,9 @@ class _Nest:
 
         def inside(index: Index, vector: Vector | None) -> Iterator[_Point]:
             cursors = {leaf: cursor.moved([(axis, index)]) for leaf, cursor in outer.cursors.items()}
-            return self.points(_Point(outer.open_axes | {axis}, cursors, dict(outer.values), vector), axes[1:], wanted)
+            return self.points(
+                _Point(outer.open_axes | {axis}, cursors, dict(outer.values), vector, index), axes[1:], wanted
+            )
 
         if axis != self.walk.vector_axis:
             with code.loop(0, extent) as index:
@@ -129,6 +136,8 @@ class _Nest:
     def compute(self, expr: Expr, point: _Point) -> Reg:
         if isinstance(expr, Literal):
             return self.literal(expr)
+        if expr in self.stashed:
+            return self.walk.stashes[expr].load(register_type(expr.dtype).of(self.walk.lanes), point.index)
         if isinstance(expr, Reduction) and not expr.running:
             return self.reduce(expr, point)
         args = [self.evaluate(arg, point) for arg in expr.args]
@@ -155,13 +164,34 @@ class _Nest:
             identity = code.constant(F64, 0)  # a long float32 sum would lose its digits
         across_lanes = self.walk.vector_axis in self.reduced
         total = Variable(identity.splat(self.walk.lanes if across_lanes or row.vector else 1))
-        for point in self.points(row, self.reduced, [*reduction.args, *_inputs(stores)]):
-            term = self.evaluate(reduction.args[0], point).to(identity.type)
+        # Noting NaNs apart keeps the chain through a maximum or minimum to one instruction.
+        beats = (
+            {"maximum": operator.gt, "minimum": operator.lt}.get(reduction.function)
+            if result_type.kind == "f"
+            else None
+        )
+        has_nan, (argument,) = Variable(code.constant(I32.of(total.value.type.lanes), 0)), reduction.args
+        stash = (
+            self.walk.stashes.get(argument)
+            if argument not in self.stashed and self.depends[argument] & {*self.reduced}
+            else None
+        )
+        for point in self.points(row, self.reduced, [argument, *_inputs(stores)]):
+            term = self.evaluate(argument, point)
+            if stash is not None:
+                stash.store(term.splat(self.walk.lanes), point.index)
+            term = term.to(identity.type)
             if across_lanes and point.vector and point.vector.mask is not None:
                 term = code.select(point.vector.mask, term, identity)
-            total.value = combine(*code.unify(total.value, term))
+            if beats:
+                total.value = code.select(beats(term, total.value), term, total.value)
+                has_nan.value |= code.select(term.ne(term), code.constant(I32, -1), 0)
+            else:
+                total.value = combine(*code.unify(total.value, term))
             self.make(stores, point)
-        result = total.value
+        if stash is not None:
+            self.stashed.add(argument)
+        result = code.select(has_nan.value.ne(0), math.nan, total.value) if beats else total.value
         while across_lanes and (half := result.type.lanes // 2):
             result = combine(result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
         return result.to(result_type)

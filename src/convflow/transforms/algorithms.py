@@ -56,12 +56,22 @@ def _multiplying(layer: Layer, tile: RegisterTile, rows: int, depth: int) -> flo
     return panels * rows / height * (step * depth + 2 * products)
 
 
-def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool) -> RegisterTile:
+def register_tiles(target: Target, itemsize: int) -> list[RegisterTile]:
+    """Each leaves room for a row of weights and one input."""
     lanes = target.lanes(max(itemsize, 4))
+    tiles = [
+        RegisterTile(across, min((target.registers - columns - 1) // columns, _MAX_ROWS), columns, lanes)
+        for across in Lanes
+        for columns in (1, 2, 3, 4)
+    ]
+    return [*tiles, RegisterTile(Lanes.OUTPUTS, 1, 8, lanes)]
+
+
+def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool) -> RegisterTile:
     *outer, length = layer.sizes
 
     def cycles(tile: RegisterTile) -> float:
-        rows = math.prod(outer) * (math.ceil(length / lanes) if tile.across is Lanes.POSITIONS else length)
+        rows = math.prod(outer) * (math.ceil(length / tile.lanes) if tile.across is Lanes.POSITIONS else length)
         # Moving an element costs a fraction of a cycle where vectors run along channels, and more where not.
         if tile.across is Lanes.POSITIONS:
             moving = (layer.groups * (layer.channels + layer.outputs) - 2) * 0.7
@@ -69,13 +79,10 @@ def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool)
             moving = 0 if tile.across is Lanes.GROUPS else layer.groups * 6
         return _multiplying(layer, tile, rows, layer.channels * layer.taps) + math.prod(layer.sizes) * moving
 
-    tiles = [
-        RegisterTile(across, min((target.registers - columns - 1) // columns, _MAX_ROWS), columns, lanes)
-        for across in Lanes
-        for columns in (1, 2, 3, 4)
-        if across is not Lanes.GROUPS or plain_groups
-    ]
-    return min([*tiles, RegisterTile(Lanes.OUTPUTS, 1, 8, lanes)], key=cycles)
+    return min(
+        (tile for tile in register_tiles(target, itemsize) if plain_groups or tile.across is not Lanes.GROUPS),
+        key=cycles,
+    )
 
 
 def _transforms_for(window: Window) -> list[Winograd | None]:
