@@ -6,6 +6,9 @@ The names in `__all__` are the public interface. Submodules are internal unless 
 from convflow.errors import DeadTensorError, DeviceError, Error, InputError, LimitError, ModelError, UnsupportedError
 from convflow.frontend.calls import constant, placeholder
 from convflow.frontend.graph import Graph, scope
+from convflow.frontend.grids.functions import OpType
+from convflow.frontend.grids.grid import Grid
+from convflow.frontend.grids.pointers import GridPointers
 from convflow.frontend.loading import load
 from convflow.frontend.operators import (
     Conv1dFuncOptions,
@@ -228,9 +231,12 @@ __all__ = [
     "Error",
     "ExpandDims",
     "Graph",
+    "Grid",
+    "GridPointers",
     "InputError",
     "LimitError",
     "ModelError",
+    "OpType",
     "Operation",
     "Output",
     "Precision",

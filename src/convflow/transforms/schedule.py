@@ -45,11 +45,12 @@ from convflow.ops.facts import ReadSizes
 from convflow.ops.host import HostCall
 from convflow.ops.indexing import Gather, Indexing, Scatter
 from convflow.ops.joining import Concat, Pad
+from convflow.ops.memory import Borrow, Read, Write
 from convflow.ops.reductions import Reduce, Scan, identity_of
 from convflow.ops.sorting import ArgSort
 from convflow.ops.sources import Iota
 from convflow.ops.views import View
-from convflow.transforms.fusion import Timeline, remove_dead_stores
+from convflow.transforms.fusion import Timeline, clashes, remove_dead_stores
 from convflow.transforms.lazy import Lazy, fresh_place
 from convflow.transforms.scalars import merge_scalar_kernels
 from convflow.transforms.schedule_control import ControlScheduler
@@ -71,8 +72,9 @@ def schedule(region: Region) -> Plan:
         scheduler.origin = value.producer.origin if value.producer else Origin(value.name, "copy")
         shape = value.op.marked_shape() if isinstance(value.op, OpenRank) else value.shape
         plan.outputs.append((scheduler.copy(value).buffer, shape))
-    remove_dead_stores(plan.steps, {buffer for buffer, _ in plan.outputs})
-    if merge_scalar_kernels(plan.steps):
+    borrowed = {buffer for buffer, _ in plan.inputs if buffer.borrowed}
+    remove_dead_stores(plan.steps, borrowed | {buffer for buffer, _ in plan.outputs})
+    if not borrowed and merge_scalar_kernels(plan.steps):
         remove_dead_stores(plan.steps, {buffer for buffer, _ in plan.outputs})
     return plan
 
@@ -143,6 +145,8 @@ class Scheduler:
                 return self.pad(op, *inputs)
             case Contraction():
                 return self.contract(op, *inputs)
+            case Borrow() | Read() | Write():
+                return self.access(op, inputs, node.outputs[0])
             case ReadSizes():
                 self.timeline.append(BindSizes(self.dense(inputs[0]).buffer, op.symbols), op.symbols)
             case HostCall():
@@ -331,6 +335,24 @@ class Scheduler:
         kernel = Contract(shape, [Store(place, sums)], origins, op, source.expr, source.shape, weights, sums)
         self.timeline.append(kernel, joinable=True)
         return Lazy(shape, place)
+
+    def access(self, op: Borrow | Read | Write, inputs: Sequence[Value], result: Value) -> Lazy:
+        if isinstance(op, Borrow):
+            buffers = [self.declared[address] for address in inputs]
+            self.shared.update(buffers)
+            for buffer in buffers:
+                buffer.borrowed = True
+            for a, b in op.overlaps:
+                buffers[a].overlaps.append(buffers[b])
+                buffers[b].overlaps.append(buffers[a])
+        else:
+            place = load(self.declared[inputs[1]], Affine(0, op.strides))
+            if isinstance(op, Read):
+                return Lazy(result.shape, place)
+            if clashes([Store(place, self.lazy(inputs[2]).expr)]):
+                self.store(inputs[2])
+            self.write(self.lazy(inputs[2]), place)
+        return Lazy(result.shape, Literal(result.dtype, (), bytes(1)))
 
     def call_host(self, op: HostCall, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         def bound_shape(value: Value) -> Shape:

@@ -1,0 +1,1 @@
+"""Lists of operations that run in place on the caller's arrays."""

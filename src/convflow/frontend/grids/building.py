@@ -1,0 +1,70 @@
+"""From a grid's outline to a program. A warm start never imports this."""
+
+import math
+
+from convflow.frontend import pipeline
+from convflow.frontend.grids.outline import Number, Open, Outline, View
+from convflow.frontend.options import CodeOptions
+from convflow.ir.dtypes import INT64
+from convflow.ir.executable import Executable
+from convflow.ir.graph import Origin, Region, TensorType, Value
+from convflow.ir.sizes import Dim, Shape
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.base import Composite
+from convflow.ops.builder import Builder, current, emit
+from convflow.ops.expansion import expanded
+from convflow.ops.facts import ReadSizes
+from convflow.ops.memory import CallerMemory, StridedArray
+from convflow.transforms.rewrites import RULES
+
+
+def compile_outline(outline: Outline, options: CodeOptions) -> Executable:
+    builder = Builder(RULES)
+    with pipeline.lock:
+        with builder.region() as region:
+            symbols = tuple(
+                builder.symbol(f"n{index}") if index in outline.lengths else builder.symbol(f"gap{index}", -math.inf)
+                for index in range(outline.parameter_count)
+            )
+            parameters = tuple(symbol.size for symbol in symbols)
+            arrays = [_array(view, parameters) for view in outline.views]
+            region.inputs = [Value(TensorType(INT64, (len(symbols),))), *(array.address for array in arrays)]
+            builder.add_node(ReadSizes(symbols), region.inputs[:1], [])
+            memory = CallerMemory(arrays, outline.overlaps)
+            for number, step in enumerate(outline.steps):
+                function, z = step.function, arrays[step.z]
+                with builder.blaming(Origin(f"{function.name}_{number}", function.name)):
+                    operands = [memory.read(arrays[step.x])]
+                    if step.y is not None:
+                        y = emit(views.Reshape(_sizes(step.y_shape, parameters)), memory.read(arrays[step.y]))
+                        operands.append(views.stretch(y, operands[0].shape))
+                    result = _expand(function.traced()[0], [ew.cast(operand, function.dtype) for operand in operands])
+                    memory.write(z, emit(views.Reshape(z.shape), ew.cast(result, z.address.dtype)))
+            region.outputs = [memory.token]
+        return pipeline.compile_region(region, options)
+
+
+def _expand(traced: Region, operands: list[Value]) -> Value:
+    """Under the name of the grid's operation, rather than those that tracing gave."""
+    known = current().expanded
+    known.update(zip(traced.inputs, operands, strict=True))
+    for node in traced.nodes:
+        assert isinstance(node.op, Composite)
+        known.update(zip(node.outputs, node.op.expand(*map(expanded, node.inputs)), strict=True))
+    return expanded(traced.outputs[0])
+
+
+def _sizes(numbers: tuple[Number, ...], parameters: Shape) -> Shape:
+    return tuple(parameters[number.parameter] if isinstance(number, Open) else number for number in numbers)
+
+
+def _array(view: View, parameters: Shape) -> StridedArray:
+    """Each stride is written in terms of the one before it, so that the compiler can see their order."""
+    shape = _sizes(view.shape, parameters)
+    strides: list[Dim] = [0] * len(shape)
+    dense: Dim = 1
+    for axis, sign, gap in view.strides:
+        step = dense + _sizes((gap,), parameters)[0]
+        strides[axis], dense = sign * step, step * shape[axis]
+    return StridedArray(Value(TensorType(view.dtype, ())), shape, tuple(strides))
