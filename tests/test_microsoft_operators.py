@@ -60,3 +60,36 @@ def test_quantized_lstm(dtype, per_output):
         constants[name] = (np.clip(normal(2, inputs, 28) * 20, -60, 60) + middle).astype(dtype)
     nodes = [fused("DynamicQuantizeLSTM", "x w r b _ _ _ _ s z s z", "y h c", hidden_size=7, direction="bidirectional")]
     assert_matches_onnxruntime(nodes, {"x": normal(6, 2, 5)}, constants, 1e-4, outputs="y h c")
+
+
+@pytest.mark.parametrize(
+    ("mask", "details"),
+    [
+        (np.int32([7, 4]), {}),
+        (np.int32([7, 5, 0, 2]), {"scale": 0.3}),
+        (np.int32(normal(2, 7) > -0.5), {"mask_filter_value": -2.0}),
+        (np.int32(normal(2, 4, 7) > -2), {"unidirectional": 1}),
+    ],
+)
+def test_self_attention(mask, details):
+    feeds = {"x": normal(2, 4, 6), "m": mask, "p": normal(2, 2, 2, 3, 5)}
+    nodes = [fused("Attention", "x w b m p", "y n", num_heads=2, **details)]
+    assert_matches_onnxruntime(nodes, feeds, {"w": normal(6, 30), "b": normal(30)}, outputs="y n")
+
+
+def test_multi_head_attention():
+    feeds = {"q": normal(2, 4, 6), "k": normal(2, 5, 6), "v": normal(2, 5, 8), "s": normal(1, 2, 4, 5)}
+    feeds |= {"m": np.int32(normal(2, 5) > -0.5), "h": normal(2, 2, 5, 3)}
+    nodes = [
+        fused("MultiHeadAttention", "q k v b m s", "y0", num_heads=2),
+        fused("MultiHeadAttention", "q q q _ _ _ h h", "y1 y2 y3", num_heads=2, unidirectional=1),
+        fused("MultiHeadAttention", "q h h", "y4", num_heads=2),
+    ]
+    assert_matches_onnxruntime(nodes, feeds, {"b": normal(20)}, outputs="y0 y1 y2 y3 y4")
+
+
+def test_embedding():
+    feeds = {"i": np.int32([[3, 1, 8], [0, 2, 2]]), "m": np.int32([[1, 1, 1], [1, 0, 0]])}
+    constants = {"w": normal(9, 6), "p": normal(5, 6), "g": normal(2, 6), "s": normal(6), "t": normal(6, seed=1)}
+    nodes = [fused("EmbedLayerNormalization", "i m w p g s t m", "y n e")]
+    assert_matches_onnxruntime(nodes, feeds, constants, outputs="y n e")

@@ -89,3 +89,9 @@ def test_bad_scales_are_refused(scale):
     feeds = {"x": normal(1, 4), "s": np.float32([1, scale])}
     with pytest.raises(cf.InputError, match="positive and finite"):
         run(model([node("Resize", "x _ s")], feeds), feeds)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
+def test_interpolated_integers(dtype):
+    feeds = {"x": (normal(1, 2, 5, 7) * 50).astype(np.int64).astype(dtype)}
+    assert_matches_onnxruntime([node("Resize", "x _ s", mode="linear")], feeds, {"s": np.float32([1, 1, 2, 4])})

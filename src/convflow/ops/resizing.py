@@ -96,7 +96,7 @@ def to_fit(shape: Sequence[Dim], limits: Sequence[Dim], cover: bool) -> list[Sca
 
 
 def resize(x: Value, scalings: Mapping[int, Scaling], options: ResizeOptions) -> Value:
-    """Interpolated integers are rounded, and saturate."""
+    """Interpolated integers are rounded and saturate, except that plain linear ones round toward zero."""
     for name, choices in _CHOICES.items():
         if getattr(options, name) not in choices:
             raise refuse(f"unknown {name} {getattr(options, name)!r}; use one of {', '.join(choices)}")
@@ -123,6 +123,10 @@ def resize(x: Value, scalings: Mapping[int, Scaling], options: ResizeOptions) ->
             result = _interpolate(result, axis, source, scaling, options)
     for inside in masks:
         result = ew.where(inside, result, options.outside)
+    if options.mode == "linear" and not options.antialias and not is_float(x.dtype) and changing:
+        # As in ONNX Runtime, on which quantised models are tuned. The nudge keeps a flat area from losing a level.
+        whole = ew.floor(ew.add(ew.absolute(result), 2.0**-12))
+        result = ew.where(ew.less(result, 0), ew.negative(whole), whole)
     return repeat_elements(rounded_to(result, x.dtype), repeats)
 
 

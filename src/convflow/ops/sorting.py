@@ -31,7 +31,7 @@ class ArgSort(Primitive):
         (x,), (count,) = arrays, ints([self.count])
         if not self.descending:
             return np.argsort(x, kind="stable")[..., :count]
-        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :count]
+        return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :count])
 
 
 def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
