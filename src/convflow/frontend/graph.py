@@ -92,7 +92,7 @@ class Graph:
         self._digest: str | None = None
         self._read: Callable[[], SourceGraph] | None = None
         self._parsed: SourceGraph | None = None
-        self._onnx_file: Callable[[], tuple[bytes, Path | None]] | None = None  # its content and folder
+        self._onnx_file: Callable[[], tuple[bytes, Path | None]] | None = None  # its content and path
         self._regions = [Region()]  # the top level, then the bodies that are being built
         self._operations: dict[str, Operation] = {}
         self._names: set[str] = set()

@@ -7,7 +7,6 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from onnx import AttributeProto
 
 from convflow.errors import ModelError
 from convflow.formats.onnx import operators  # noqa: F401 (fills the registry)
+from convflow.formats.onnx.external import ExternalFiles
 from convflow.formats.onnx.registry import OnnxNode
 from convflow.formats.onnx.schemas import Schema, schema_of
 from convflow.formats.onnx.tensors import TensorReader, info_of
@@ -27,8 +27,8 @@ _MAX_CALL_DEPTH, _MAX_CALLS = 64, 100_000
 _FunctionKey = tuple[str, str, str]
 
 
-def read_model(data: bytes, folder: Path | None) -> tuple[SourceGraph, list[Array]]:
-    """Also returns the tensors that were read from other files in `folder`."""
+def read_model(data: bytes, files: ExternalFiles | None) -> tuple[SourceGraph, list[Array]]:
+    """Also returns the tensors that were read from `files`."""
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
@@ -39,7 +39,7 @@ def read_model(data: bytes, folder: Path | None) -> tuple[SourceGraph, list[Arra
             "it has no ONNX graph with outputs and an opset, so it may be cut short; download or export it again"
         )
     functions = {(_domain(entry.domain), entry.name, entry.overload): entry for entry in model.functions}
-    reader = _Reader(_opsets(model), TensorReader(folder), functions)
+    reader = _Reader(_opsets(model), TensorReader(files), functions)
     tensors: ChainMap[str, Value] = ChainMap()
     region = reader.region(model.graph, tensors)
     declared = {
@@ -90,6 +90,13 @@ class _Reader:
     absent: frozenset[str] = frozenset()
     blamed: Origin | None = None
 
+    def named(self, name: str | bytes) -> str:
+        if isinstance(name, bytes):  # what protobuf makes of text that is not UTF-8
+            raise ModelError(
+                f"the name {name!r} is not valid text, so the file is damaged; download or export it again"
+            )
+        return self.prefix + name
+
     def region(self, graph: onnx.GraphProto, scope: ChainMap[str, Value]) -> Region:
         """Fills the innermost map of `scope`. An initializer that is also an input counts as a constant."""
         own = scope.maps[0]
@@ -104,13 +111,13 @@ class _Reader:
         for name in (name for proto in protos for name in proto.output if name):
             if name in own:
                 raise ModelError(f"the tensor {name!r} is defined twice")
-            own[name] = Value(name=self.prefix + name)
+            own[name] = Value(name=self.named(name))
         return [node for proto in protos for node in self.node(proto, scope)]
 
     def node(self, proto: onnx.NodeProto, scope: ChainMap[str, Value]) -> list[Node]:
         """One node, or the body of the model's own function that it calls."""
         domain, op_type = _domain(proto.domain), proto.op_type
-        origin = self.blamed or Origin(self.prefix + (proto.name or next(iter(proto.output), "")), op_type)
+        origin = self.blamed or Origin(self.named(proto.name or next(iter(proto.output), "")), op_type)
         names = ["" if name in self.absent and name not in scope else name for name in proto.input]
         while names and not names[-1]:
             names.pop()

@@ -1,12 +1,11 @@
 """ONNX's types, tensors and attributes as ours."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
 from convflow.errors import ModelError, UnsupportedError
+from convflow.formats.onnx.external import ExternalFiles
 from convflow.ir.dtypes import Array, DType
 from convflow.ir.graph import TensorInfo
 
@@ -38,22 +37,28 @@ def info_of(proto: onnx.ValueInfoProto) -> TensorInfo:
 
 
 class TensorReader:
-    """`folder` is the model's; `external` collects the tensors that came from other files in it."""
+    """`external` collects the tensors that came from other files."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, files: ExternalFiles | None) -> None:
+        self._files = files
         self.external: list[Array] = []
 
     def array(self, proto: onnx.TensorProto) -> Array:
-        external = external_data_helper.uses_external_data(proto)
-        if external and self._folder is None:
-            raise ModelError(f"tensor {proto.name!r} is kept in another file; load the model by its path, not as bytes")
         if any(size < 0 for size in proto.dims):
             raise ModelError(f"tensor {proto.name!r} has the shape {list(proto.dims)}")
-        try:
-            array = numpy_helper.to_array(proto, str(self._folder or ""))
-        except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
-            raise ModelError(f"the data of tensor {proto.name!r} {list(proto.dims)} cannot be read: {error}") from None
-        if external:
-            self.external.append(array)
-        return array
+        if not external_data_helper.uses_external_data(proto):
+            return _decoded(proto)
+        if self._files is None:
+            raise ModelError(f"tensor {proto.name!r} is kept in another file; load the model by its path, not as bytes")
+        data = self._files.read(proto)
+        self.external.append(
+            _decoded(onnx.TensorProto(name=proto.name, data_type=proto.data_type, dims=proto.dims, raw_data=data))
+        )
+        return self.external[-1]
+
+
+def _decoded(proto: onnx.TensorProto) -> Array:
+    try:
+        return numpy_helper.to_array(proto)
+    except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"the data of tensor {proto.name!r} {list(proto.dims)} cannot be read: {error}") from None

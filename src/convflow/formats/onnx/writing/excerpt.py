@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx
-from onnx import external_data_helper, helper, shape_inference
+from onnx import helper, shape_inference
 
-from convflow.errors import ModelError, UnsupportedError
+from convflow.errors import UnsupportedError
+from convflow.formats.onnx.external import ExternalFiles
 from convflow.formats.onnx.writing.protos import prune
 
 
 def excerpt(
-    data: bytes, folder: Path | None, outputs: Sequence[str], describe: Callable[[str], onnx.ValueInfoProto | None]
+    data: bytes, path: Path | None, outputs: Sequence[str], describe: Callable[[str], onnx.ValueInfoProto | None]
 ) -> onnx.ModelProto:
     """The part that the outputs need. `describe` finds an output's type where the file does not give it."""
     model = onnx.ModelProto.FromString(data)
@@ -28,10 +29,8 @@ def excerpt(
     for output in graph.output:
         if not _is_complete(output):
             output.CopyFrom(describe(output.name) or _inferred(model, output.name))
-    try:
-        external_data_helper.load_external_data_for_model(model, str(folder or ""))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"the model's weights can no longer be read: {error}; load it again") from None
+    if path:
+        ExternalFiles(path).embed(model)
     return model
 
 
