@@ -1,15 +1,23 @@
 """The `convflow` command."""
 
+import os
 import sys
 import warnings
 
 import typer
 
+from convflow.cli.bench import bench
+from convflow.cli.cache import cache
+from convflow.cli.console import note
+from convflow.cli.draw import draw
+from convflow.cli.inspect import inspect
+from convflow.cli.profile import profile
 from convflow.cli.run import run
 from convflow.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(run)
+for command in (run, inspect, draw, profile, bench, cache):
+    app.command()(command)
 
 
 @app.callback()
@@ -18,9 +26,21 @@ def describe() -> None:
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: print(f"convflow: warning: {message}", file=sys.stderr)
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     try:
         app(prog_name="convflow")
-    except Error as error:
-        print(f"convflow: {error}", file=sys.stderr)
+    except Exception as error:
+        if os.environ.get("CONVFLOW_DEBUG"):
+            raise
+        note(_explained(error))
         sys.exit(2)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot use {error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return "out of memory; use a smaller input"
+    return f"internal error: {error!r}; set CONVFLOW_DEBUG=0 to see where"

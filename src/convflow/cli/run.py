@@ -1,73 +1,86 @@
 """`convflow run`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
-import typer
+import numpy as np
+from typer import Option
 
+from convflow.cli.console import AsJson, print_json, print_table, progress, writing
+from convflow.cli.job import Job, takes_job
 from convflow.errors import InputError
-from convflow.files import atomic_write
-from convflow.formats.arrays import read_npy, write_npy, write_npz
-from convflow.formats.audio import write_wav
-from convflow.frontend.loading import load
-from convflow.frontend.program import Program, compile
-from convflow.ir.dtypes import Array
+from convflow.formats.arrays import flattened, write_npy, write_npz
+from convflow.formats.audio import WAV_BITS, write_wav
+from convflow.formats.images import write_png
+from convflow.ir.dtypes import STRING, Array
+
+_SHOWN_VALUES = 6
 
 
+@takes_job
 def run(
-    model: Annotated[str, typer.Argument(help="An ONNX file, or hf://owner/repo/path/file.onnx.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help=".npz holds every output; .npy and .wav hold one.")],
-    feeds: Annotated[
-        list[str] | None, typer.Option("--input", "-i", metavar="NAME=FILE", help="An input, from a .npy file.")
+    job: Job,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help=".npz holds every output; .npy, .wav and .png hold one.")
     ] = None,
-    inputs: Annotated[
-        list[str] | None, typer.Option("--inputs", metavar="NAMES", help="Inner tensors to feed.")
+    rate: Annotated[
+        int | None, Option(min=1, max=2**31 - 1, help="A WAV file's sample rate; by default the input audio's.")
     ] = None,
-    outputs: Annotated[
-        list[str] | None, typer.Option("--outputs", metavar="NAMES", help="The tensors to compute.")
-    ] = None,
-    rate: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="A WAV file's sample rate, in Hz.")] = None,
-    threads: Annotated[int | None, typer.Option(help="By default, all cores.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Repeats the model's random numbers.")] = None,
+    bits: Annotated[int, Option(help="Of a WAV file's samples: 16, 24, or 32 for floats.")] = 16,
+    out_scale: Annotated[float | None, Option(help="Multiply by this before writing a .wav or .png file.")] = None,
+    timeout: Annotated[float | None, Option(help="Give up after so many seconds.")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Run a model once. NAMES are separated by commas, or given by repeating the option."""
-    kind = out.suffix.lower()
-    if kind not in (".npz", ".npy", ".wav"):
-        raise InputError(f"cannot tell how to write {out}; end its name in .npz, .npy or .wav")
-    if kind == ".wav" and rate is None:
-        raise InputError("a WAV file needs a sample rate; give it with --rate")
-    program = compile(load(model), _names(outputs), threads, inputs=_names(inputs))
-    if kind != ".npz" and len(program.outputs) != 1:
+    """Run a model once. Without --out, show the start of each output."""
+    kind = out.suffix.lower() if out else ".npz"
+    if kind not in (".npz", ".npy", ".wav", ".png"):
+        raise InputError(f"cannot tell how to write {out}; end its name in .npz, .npy, .wav or .png")
+    if bits not in WAV_BITS:
+        raise InputError(f"--bits must be 16, 24 or 32, but is {bits}")
+    if out_scale is not None and kind not in (".wav", ".png"):
+        raise InputError("--out-scale is for .wav and .png files")
+    program = job.compile()
+    if kind != ".npz" and (len(program.outputs) != 1 or program.outputs[0].container):
         names = ", ".join(info.name for info in program.outputs)
-        raise InputError(f"{kind} holds one output, but there are {names}; write .npz, or choose one with --outputs")
-    arrays = _read_feeds(feeds or [], program)
-    try:
-        with atomic_write(out) as file:
-            results = program.run(arrays, seed)
-            if kind == ".npz":
-                write_npz(file, results)
-            elif kind == ".npy":
-                write_npy(file, next(iter(results.values())))
-            elif rate is not None:
-                write_wav(file, next(iter(results.values())), rate)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror or error}") from None
+        raise InputError(f"{kind} holds one tensor, but the outputs are {names}; write .npz, or choose with --outputs")
+    arrays = job.arrays(program.inputs)
+    rate = rate or (min(job.audio_rates) if len(job.audio_rates) == 1 else 0)
+    if kind == ".wav" and not rate:
+        raise InputError("a WAV file needs a sample rate; give it with --rate")
+
+    def compute() -> dict[str, Array]:
+        with progress("running"):
+            return flattened(program.run(arrays, job.seed, timeout))
+
+    if out is None:
+        _report(compute(), as_json)
+        return
+    with writing(out) as file:  # opened first, so that a wrong path costs no run
+        results = compute()
+        if kind == ".npz":
+            write_npz(file, results)
+        else:
+            (result,) = results.values()
+            result = result if out_scale is None else result.astype(np.float64) * out_scale
+            if kind == ".npy":
+                write_npy(file, result)
+            elif kind == ".wav":
+                write_wav(file, result, rate, bits)
+            else:
+                write_png(file, result)
+    if as_json:
+        _report(results, as_json)
 
 
-def _names(options: list[str] | None) -> list[str] | None:
-    return [name for option in options for name in option.split(",")] if options else None
-
-
-def _read_feeds(feeds: list[str], program: Program) -> dict[str, Array]:
-    arrays = {}
-    for text in feeds:
-        name, separator, path = text.partition("=")
-        if not separator:
-            if len(program.inputs) != 1:
-                names = ", ".join(info.name for info in program.inputs)
-                raise InputError(f"write -i NAME={text}, where NAME is one of the model's inputs: {names}")
-            name, path = program.inputs[0].name, text
-        if name in arrays:
-            raise InputError(f"the input {name!r} is given twice")
-        arrays[name] = read_npy(Path(path).expanduser())
-    return arrays
+def _report(results: Mapping[str, Array], as_json: bool) -> None:
+    described = [(name, "string" if x.dtype == STRING else x.dtype.name, list(x.shape)) for name, x in results.items()]
+    if as_json:
+        print_json({"outputs": [dict(zip(("name", "dtype", "shape"), row, strict=True)) for row in described]})
+        return
+    starts = [
+        " ".join(map(str, array.flat[:_SHOWN_VALUES])) + " ..." * (array.size > _SHOWN_VALUES)
+        for array in results.values()
+    ]
+    rows = [(*row, start) for row, start in zip(described, starts, strict=True)]
+    print_table(("output", "type", "shape", "values"), rows, "<<<<")

@@ -1,27 +1,45 @@
 """NumPy's files."""
 
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from tokenize import TokenError
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.ir.dtypes import Array
+from convflow.ir.dtypes import STRING, Array
+
+_DAMAGED = (ValueError, MemoryError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def read_npy(path: Path) -> Array:
     try:
         with path.open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, MemoryError) as error:
+    except _DAMAGED as error:
         raise InputError(f"{path} is not a whole .npy file of numbers ({error}); write it with numpy.save") from None
 
 
-def write_npy(file: BinaryIO, array: Array) -> None:
+def read_npz(path: Path) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+                for name in archive.namelist()
+            }
+    except (*_DAMAGED, RuntimeError) as error:
+        raise InputError(f"{path} is not a whole .npz file of numbers ({error}); write it with numpy.savez") from None
+
+
+def write_npy(file: IO[bytes], array: Array) -> None:
+    """The format has no name for bfloat16 and its kin, so they are widened, which loses nothing."""
+    if array.dtype == STRING:
+        array = array.astype(str)
+    elif array.dtype.type.__module__ != "numpy":
+        array = array.astype(np.int8 if "int" in array.dtype.name else np.float32)
     np.lib.format.write_array(file, array, allow_pickle=False)
 
 
@@ -30,4 +48,15 @@ def write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                write_npy(member, array)
+
+
+def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
+    """The tensors of a sequence `y` become `y.0`, `y.1`, ...; an empty optional has none."""
+    arrays: dict[str, Array] = {}
+    for name, result in results.items():
+        if isinstance(result, list):
+            arrays |= {f"{name}.{index}": item for index, item in enumerate(result)}
+        elif result is not None:
+            arrays[name] = result
+    return arrays

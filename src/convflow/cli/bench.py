@@ -1,0 +1,131 @@
+"""`convflow bench`."""
+
+import importlib.util
+import json
+import math
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+import convflow
+from convflow.cli.console import AsJson, note, print_json, print_table, progress
+from convflow.cli.job import Job, Texts, names_in, takes_job
+from convflow.cli.peers import PEERS, median_seconds
+from convflow.cli.samples import Shapes, with_samples
+from convflow.errors import InputError
+from convflow.formats.arrays import flattened, read_npz, write_npz
+from convflow.frontend.feeds import feed
+from convflow.frontend.options import check_options
+from convflow.ir.dtypes import Array, is_narrow_float
+
+_PEER_SECONDS = 600  # to load and compile; some engines hang on models that they cannot run
+
+
+@takes_job
+def bench(
+    job: Job,
+    peers: Annotated[
+        Texts, Option(metavar="NAMES", help=f"Of {', '.join(PEERS)}, or none. By default, those installed.")
+    ] = None,
+    seconds: Annotated[float, Option(min=0, max=3600, help="How long to time each engine.")] = 2.0,
+    tolerance: Annotated[
+        float | None, Option(min=0, help="The relative L2 difference allowed: 1e-4, or 1e-2 with 16-bit floats.")
+    ] = None,
+    shapes: Shapes = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a model on convflow and on the other engines that are installed, and compare their answers."""
+    chosen, program = _peers(peers), job.compile()
+    given = with_samples(program.inputs, job.arrays(program.inputs), shapes)
+    with progress("timing convflow"):
+        answers = flattened(program.run(given, seed=0))
+        arrays = {
+            info.name: given[info.name] if info.container else feed(given[info.name], info) for info in program.inputs
+        }
+        is_random = _difference(answers, flattened(program.run(arrays, seed=1))) > 0
+        own_seconds = median_seconds(lambda: program.run(arrays, job.seed), seconds)
+    if tolerance is None:
+        narrow = job.precision != "float32" or any(is_narrow_float(array.dtype) for array in answers.values())
+        tolerance = 1e-2 if narrow else 1e-4
+    threads = check_options(job.threads).threads
+    request = {"model": job.path, "outputs": [info.name for info in program.outputs], "threads": threads}
+    engines: list[dict[str, Any]] = [{"name": "convflow", "version": convflow.__version__, "seconds": own_seconds}]
+    for peer in chosen:
+        with progress(f"timing {peer}"):
+            reply, theirs = _ask(request | {"peer": peer, "seconds": seconds}, given | arrays)
+        if "error" not in reply:
+            difference = _difference(answers, theirs)
+            reply["difference"] = difference if math.isfinite(difference) else None
+            reply["agrees"] = None if is_random else difference <= tolerance
+            if reply["agrees"] is False:
+                warnings.warn(f"the answers of {peer} differ by {difference:.2g}, above {tolerance:g}", stacklevel=1)
+        engines.append({"name": peer, **reply})
+    if is_random and chosen:
+        warnings.warn("the model draws random numbers, so answers cannot be compared; turn its noise off", stacklevel=1)
+    if as_json:
+        print_json({"threads": threads, "tolerance": tolerance, "engines": engines})
+        return
+    headings = "engine", f"ms on {threads} thread{'s' * (threads > 1)}", "time / convflow's", "answers"
+    print_table(headings, [_cells(engine, own_seconds) for engine in engines], "<>><")
+
+
+def _peers(asked: Texts) -> list[str]:
+    installed = [peer for peer in PEERS if importlib.util.find_spec(peer)]
+    if asked is None and not installed:
+        note(f"no other engine is installed; to compare, pip install {' or '.join(PEERS)}")
+    names = installed if asked is None else [name for name in names_in(asked) if name != "none"]
+    for name in names:
+        if name not in installed:
+            raise InputError(f"{name!r} is not an installed peer; convflow can time {' and '.join(PEERS)}")
+    return names
+
+
+def _ask(request: Mapping[str, Any], arrays: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Array]]:
+    with tempfile.TemporaryDirectory(prefix="convflow-") as name:
+        folder = Path(name)
+        (folder / "request.json").write_text(json.dumps(request))
+        with (folder / "inputs.npz").open("wb") as file:
+            write_npz(file, flattened(arrays))
+        command = [sys.executable, "-P", "-m", "convflow.cli.peers", name]
+        try:
+            child = subprocess.run(command, capture_output=True, timeout=_PEER_SECONDS + request["seconds"])
+        except subprocess.TimeoutExpired:
+            return {"error": f"it gave no answer in {_PEER_SECONDS} seconds"}, {}
+        if not (folder / "reply.json").exists():
+            return {"error": f"its process ended with status {child.returncode}"}, {}
+        reply = json.loads((folder / "reply.json").read_text())
+        return reply, {} if "error" in reply else read_npz(folder / "outputs.npz")
+
+
+def _difference(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> float:
+    """The largest relative L2 difference. It is infinite where shapes, strings or non-finite values differ."""
+    worst = 0.0 if ours.keys() == theirs.keys() else math.inf
+    for a, b in ((ours[name], theirs[name]) for name in ours.keys() & theirs.keys()):
+        if a.shape != b.shape or (a.dtype == object and a.tolist() != b.tolist()):
+            return math.inf
+        if a.dtype != object:
+            a, b = a.astype(np.float64), b.astype(np.float64)
+            finite = np.isfinite(a) & np.isfinite(b)
+            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+                return math.inf
+            size = max(float(np.linalg.norm(b[finite])), 1e-30)
+            worst = max(worst, float(np.linalg.norm(a[finite] - b[finite])) / size)
+    return worst
+
+
+def _cells(engine: Mapping[str, Any], own_seconds: float) -> tuple[str, ...]:
+    if "error" in engine:
+        return engine["name"], "", "", f"failed: {engine['error']}"
+    verdict = ""
+    if "agrees" in engine:
+        amount = "" if engine["difference"] is None else f" ({engine['difference']:.1e})"
+        verdict = "not compared" if engine["agrees"] is None else ("agree" if engine["agrees"] else "DIFFER") + amount
+    seconds = engine["seconds"]
+    return f"{engine['name']} {engine['version']}", f"{seconds * 1e3:.4g}", f"{seconds / own_seconds:.2f}", verdict

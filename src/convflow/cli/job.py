@@ -1,0 +1,185 @@
+"""The options that the commands share: a model, a cut of it, and its inputs."""
+
+import functools
+import inspect
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from convflow.cli.console import progress
+from convflow.cli.reading import Reading, as_path, kind_of, read_literal
+from convflow.errors import InputError
+from convflow.formats import hub
+from convflow.formats.arrays import read_npz
+from convflow.formats.tables import TableOptions
+from convflow.frontend.graph import Graph
+from convflow.frontend.loading import load
+from convflow.frontend.program import Program, compile
+from convflow.ir.dtypes import Array
+from convflow.ir.graph import TensorInfo
+
+Texts = list[str] | None
+_RATE_NAME = re.compile(r"sr|(sampl(e|ing)_?)?rate", re.IGNORECASE)
+
+
+@dataclass
+class Job:
+    model: Annotated[str, Argument(help="A model's file or folder, or hf://owner/repo/path/file.onnx.")]
+    feeds: Annotated[
+        Texts,
+        Option("--input", "-i", metavar="NAME=FILE", help="An input: .npy, .npz, audio, an image, CSV or a literal."),
+    ] = None
+    inputs: Annotated[Texts, Option(metavar="NAMES", help="Inner tensors to feed, separated by commas.")] = None
+    outputs: Annotated[Texts, Option(metavar="NAMES", help="The tensors to compute, separated by commas.")] = None
+    pins: Annotated[Texts, Option("--set", metavar="NAME=VALUE", help="Pin any tensor to a literal.")] = None
+    layout: Annotated[Texts, Option(metavar="NAME=AXES", help="Such as NCHW or NTC, where several fit.")] = None
+    scale: Annotated[Texts, Option(metavar="NAME=X", help="Multiply pixels, samples or cells, as by 1/255.")] = None
+    mean: Annotated[Texts, Option(metavar="NAME=X,...", help="Then subtract this from each channel.")] = None
+    std: Annotated[Texts, Option(metavar="NAME=X,...", help="Then divide each channel by this.")] = None
+    columns: Annotated[Texts, Option(metavar="NAMES", help="CSV: the headings, or numbers from 1, to read.")] = None
+    decimal: Annotated[str | None, Option(metavar="MARK", help="CSV: the decimal mark, . or ,")] = None
+    skip_rows: Annotated[int, Option(min=0, help="CSV: lines to pass over at the top.")] = 0
+    threads: Annotated[int | None, Option(help="By default, all cores.")] = None
+    precision: Annotated[str, Option(help="float32, or bfloat16 for faster products.")] = "float32"
+    device: Annotated[str, Option(help="Where to run.")] = "cpu"
+    memory_limit: Annotated[str | None, Option(metavar="SIZE", help="Bounds the intermediates, as in 256MB.")] = None
+    seed: Annotated[int | None, Option(help="Repeats the model's random numbers.")] = None
+    audio_rates: set[int] = field(default_factory=set, init=False)
+
+    @cached_property
+    def path(self) -> str:
+        if not self.model.startswith(hub.SCHEME):
+            return os.path.expanduser(self.model)
+        if not sys.stderr.isatty():
+            os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+        return str(hub.download(self.model))
+
+    @cached_property
+    def graph(self) -> Graph:
+        path = self.path
+        with progress("reading the model"):
+            return load(path)
+
+    @property
+    def pinned(self) -> dict[str, str]:
+        return named_values(self.pins, "--set")
+
+    @property
+    def input_names(self) -> list[str] | None:
+        return [*names_in(self.inputs), *self.pinned] or None
+
+    @property
+    def output_names(self) -> list[str] | None:
+        return names_in(self.outputs) or None
+
+    def compile(self) -> Program:
+        graph, options = self.graph, (self.threads, self.precision, self.device, self.memory_limit)
+        with progress("compiling"):
+            return compile(graph, self.output_names, *options, inputs=self.input_names)
+
+    def arrays(self, infos: Sequence[TensorInfo]) -> dict[str, Array]:
+        """What `-i` and `--set` give, under the names of `infos`."""
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"--decimal must be . or , but is {self.decimal!r}")
+        arrays: dict[str, Array] = {}
+
+        def add(info: TensorInfo, array: Array) -> None:
+            if info.name in arrays:
+                raise InputError(f"the input {info.name!r} is given twice")
+            arrays[info.name] = array
+
+        for name, text in self.pinned.items():
+            info = info_named(name, infos)
+            add(info, Reading(info).plain(read_literal(text, info), ""))
+        unnamed = [text for text in self.feeds or () if "=" not in text or as_path(text)]
+        for name, _, text in (feed.partition("=") for feed in self.feeds or () if feed not in unnamed):
+            add(info := info_named(name, infos), self._read(text, info, infos))
+        for text in unnamed:
+            missing, path = [info for info in infos if info.name not in arrays], as_path(text)
+            members = read_npz(path) if path and kind_of(path) == "npz" else {}
+            if len(members) > 1 or (members and len(missing) != 1):
+                for name, array in members.items():
+                    add(info := info_named(name, infos), Reading(info).plain(array, text))
+            elif len(missing) == 1:
+                add(missing[0], self._read(text, missing[0], infos))
+            else:
+                names = ", ".join(info.name for info in infos)
+                raise InputError(f"write -i NAME={text}, where NAME is one of the model's inputs: {names}")
+        self._warn_of_other_rates(arrays)
+        return arrays
+
+    def _read(self, text: str, info: TensorInfo, infos: Sequence[TensorInfo]) -> Array:
+        def setting(texts: Texts) -> str:
+            """One without a name is for every audio, image and CSV input."""
+            path, found = as_path(text), ""
+            for name, _, value in (item.rpartition("=") for item in texts or ()):
+                if name and info_named(name, infos) not in infos:
+                    raise InputError(f"there is no input named {name!r}")
+                if info_named(name, infos) is info if name else path and kind_of(path) not in ("npy", "npz"):
+                    found = value
+            return found
+
+        table = TableOptions(names_in(self.columns), self.decimal, self.skip_rows)
+        numbers = [_numbers(setting(texts)) for texts in (self.scale, self.mean, self.std)]
+        reading = Reading(info, table, setting(self.layout).upper(), numbers[0], numbers[1], numbers[2])
+        array = reading.read(text)
+        if reading.rate:
+            self.audio_rates.add(reading.rate)
+        return array
+
+    def _warn_of_other_rates(self, arrays: dict[str, Array]) -> None:
+        stated = {
+            array.item()
+            for name, array in arrays.items()
+            if _RATE_NAME.fullmatch(name) and array.size == 1 and array.dtype.kind in "iuf"
+        }
+        if self.audio_rates and len(rates := self.audio_rates | stated) > 1:
+            listed = " and ".join(f"{rate:g} Hz" for rate in sorted(rates))
+            warnings.warn(f"the inputs disagree on the sample rate ({listed}); nothing is resampled", stacklevel=2)
+
+
+def names_in(options: Texts) -> list[str]:
+    return [name for option in options or () for name in option.split(",")]
+
+
+def named_values(options: Texts, flag: str) -> dict[str, str]:
+    for text in options or ():
+        if "=" not in text:
+            raise InputError(f"write {flag} NAME=VALUE, not {flag} {text}")
+    return dict(text.split("=", 1) for text in options or ())
+
+
+def info_named(name: str, infos: Sequence[TensorInfo]) -> TensorInfo:
+    """TensorFlow's `:0` may be left out. Other names are the program's to accept or refuse."""
+    close = [info for info in infos if info.name.removesuffix(":0") == name.removesuffix(":0")]
+    return min(close, key=lambda info: info.name != name, default=TensorInfo(name, None, None))
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(Fraction(part)) for part in text.split(",")] if text else []
+    except (ValueError, ZeroDivisionError, OverflowError):
+        raise InputError(f"{text!r} is not a number, a fraction such as 1/255, or a list of them") from None
+
+
+def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Make the fields of `Job` options of a command whose first parameter is a `Job`."""
+    model, *shared = inspect.signature(Job).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (model, *own, *shared)]
+
+    @functools.wraps(command)
+    def with_job(**options: Any) -> None:
+        command(Job(**{each.name: options.pop(each.name) for each in (model, *shared)}), **options)
+
+    with_job.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_job.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_job

@@ -1,0 +1,183 @@
+"""From the text after `-i NAME=` to an array for that input. Whatever is done to the data is said."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from convflow.cli.console import note
+from convflow.cli.layouts import arranged, fit_array, layouts_for
+from convflow.errors import InputError
+from convflow.formats.arrays import read_npy, read_npz
+from convflow.formats.audio import read_audio
+from convflow.formats.images import read_image
+from convflow.formats.tables import TableOptions, read_table
+from convflow.ir.dtypes import FLOAT32, STRING, UINT8, Array, is_float
+from convflow.ir.graph import TensorInfo
+
+_SIGNATURES = {
+    "npy": (b"\x93NUMPY",),
+    "npz": (b"PK",),
+    "audio": (b"RIFF", b"RIFX", b"RF64", b"fLaC", b"OggS"),
+    "image": (b"\x89PNG", b"\xff\xd8\xff"),
+}
+_SUFFIXES = {
+    "npy": ".npy",
+    "npz": ".npz",
+    "audio": ".wav .flac .ogg .oga .opus",
+    "image": ".png .jpg .jpeg",
+    "table": ".csv .tsv .txt",
+}
+
+
+def kind_of(path: Path) -> str:
+    """By its first bytes, since names mislead; else by its name."""
+    with path.open("rb") as file:
+        start = file.read(12)
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is a workbook; save the sheet as CSV")
+    signed = (kind for kind, signatures in _SIGNATURES.items() if start.startswith(signatures))
+    named = (kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes.split())
+    if kind := next(signed, None) or next(named, None):
+        return kind
+    raise InputError(f"cannot tell what {path} holds; give .npy, .npz, WAV, FLAC, OGG, PNG, JPEG or CSV")
+
+
+def as_path(text: str) -> Path | None:
+    expanded = os.path.expanduser(text)
+    return Path(expanded) if os.path.exists(expanded) else None
+
+
+def read_literal(text: str, info: TensorInfo) -> Array:
+    """A number, true or false, or a list, whose outer brackets may be left out; for an input of strings, any text."""
+    wants_text = info.dtype is not None and info.dtype == STRING
+    if wants_text and not text.startswith('["'):
+        return np.array(text, STRING)
+    spelled = text if wants_text else text.lower().replace("nan", "NaN").replace("inf", "Infinity")
+    try:
+        array = np.array(json.loads(f"[{spelled}]"))
+        array = array.reshape(array.shape[len(array) == 1 :])
+    except (ValueError, RecursionError):
+        try:
+            array = np.array([float(part) for part in text.split(",")]).squeeze()  # such as .5, which JSON lacks
+        except ValueError:
+            array = np.array(None)
+    if not text.strip() or array.dtype.kind not in ("U" if wants_text else "biuf"):
+        raise InputError(f"input {info.name!r}: {text!r} does not exist as a file, and is not a number or a list")
+    return array if wants_text else _typed(array, info)
+
+
+def _typed(array: Array, info: TensorInfo) -> Array:
+    """Values that had no type of their own take the input's."""
+    if info.dtype is None:
+        return array.astype(FLOAT32) if is_float(array.dtype) else array
+    if info.dtype == STRING:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(info.dtype)
+    changed = np.isfinite(array) & ~np.isfinite(converted) if is_float(info.dtype) else converted != array
+    if changed.any():
+        raise InputError(f"input {info.name!r} takes {info.dtype}, which cannot hold the value {array[changed][0]}")
+    return converted
+
+
+@dataclass
+class Reading:
+    """How to read one input. `rate` is set once audio has been read."""
+
+    info: TensorInfo
+    table: TableOptions = field(default_factory=TableOptions)
+    layout: str | None = None
+    scale: Sequence[float] = ()
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    rate: int | None = None
+
+    def read(self, text: str) -> Array:
+        path = as_path(text)
+        if path is None:
+            return self.plain(read_literal(text, self.info), "")
+        match kind_of(path):
+            case "npy":
+                return self.plain(read_npy(path), str(path))
+            case "npz":
+                arrays = read_npz(path)
+                if self.info.name not in arrays and len(arrays) != 1:
+                    raise InputError(f"{path} has no array named {self.info.name!r}, but {', '.join(arrays) or 'none'}")
+                return self.plain(arrays.get(self.info.name, next(iter(arrays.values()))), str(path))
+            case "audio":
+                samples, self.rate = read_audio(path, self.info.dtype)
+                scale = ", full scale 1" * is_float(samples.dtype)
+                return self.placed([samples], "TC", f"{path} ({self.rate} Hz{scale})")
+            case "image":
+                return self.image(path)
+        table = read_table(path, self.table)
+        for remark in table.remarks:
+            note(f"{path}: {remark}")
+        return self.placed([table.values], "TC", str(path), is_table=True)
+
+    def plain(self, array: Array, source: str) -> Array:
+        if self.layout or self.scale or self.mean or self.std:
+            raise InputError(
+                f"--layout, --scale, --mean and --std are for audio, images and CSV, not {self.info.name!r}"
+            )
+        fitted = fit_array(array, self.info)
+        if source and fitted.shape != array.shape:
+            note(f"{self.info.name}: {source} {list(array.shape)} is fed as {list(fitted.shape)}")
+        return fitted
+
+    def image(self, path: Path) -> Array:
+        info = self.info
+        if info.dtype == UINT8 and info.shape is not None and len(info.shape) == 1:  # the model decodes it itself
+            return np.fromfile(path, np.uint8)
+        pixels = read_image(path)
+        colour = pixels[..., : 3 if pixels.shape[-1] > 2 else 1]
+        forms = [pixels, colour, *([colour.repeat(3, -1)] if colour.shape[-1] == 1 else [])]
+        remedy = "" if self.scale or self.std or info.dtype == UINT8 else ", not rescaled: see --scale"
+        return self.placed(forms, "HWC", f"{path} (pixels from 0 to {np.iinfo(pixels.dtype).max}{remedy})")
+
+    def placed(self, forms: Sequence[Array], axes: str, source: str, is_table: bool = False) -> Array:
+        """The first of `forms`, which differ in their channels, that fits in a single way."""
+        info = self.info
+        array, layouts = forms[0], [self.layout] if self.layout else []
+        for form in forms:
+            if found := layouts_for(form, axes, info):
+                array, layouts = form, layouts or found
+                break
+        # Two open axes take a table as it stands, and one channel of sound as a batch of one.
+        if is_table and array.shape[1] > 1 and "TC" in layouts:
+            layouts = ["TC"]
+        elif not is_table and "NT" in layouts and info.shape is not None:
+            layouts = ["NT"]
+        names = {"TC": "rows and columns" if is_table else "frames and channels", "HWC": "height, width and channels"}
+        has = f"input {info.name!r} takes {info.describe()}, but {source} has the {names[axes]} {list(array.shape)}"
+        if not layouts:
+            raise InputError(f"{has}; convflow does not resize, resample or mix channels, so convert the file first")
+        if len(layouts) > 1:
+            choices = " or ".join(f"--layout {info.name}={layout}" for layout in layouts)
+            raise InputError(f"{has}, which is ambiguous; choose with {choices}")
+        if array.shape != forms[0].shape:
+            note(f"{info.name}: {'repeated the grey' if array.shape[-1] > forms[0].shape[-1] else 'left out alpha'}")
+        result = arranged(
+            _typed(self.adjusted(array if is_table or info.dtype is not None else array.astype(FLOAT32)), info),
+            axes,
+            layouts[0],
+        )
+        note(f"{info.name}: {source} is fed as {layouts[0] or 'a scalar'} {list(result.shape)}")
+        return result
+
+    def adjusted(self, array: Array) -> Array:
+        for option, numbers in (("scale", self.scale), ("mean", self.mean), ("std", self.std)):
+            if len(numbers) not in (0, 1, array.shape[-1]):
+                raise InputError(f"--{option} takes one number, or one for each of the {array.shape[-1]} channels")
+        if 0 in self.std:
+            raise InputError("--std must not be 0")
+        if not (self.scale or self.mean or self.std):
+            return array
+        return np.asarray(
+            (array * np.array(self.scale or 1.0) - np.array(self.mean or 0.0)) / np.array(self.std or 1.0)
+        )
