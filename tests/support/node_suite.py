@@ -16,6 +16,8 @@ from convflow import onnx_backend
 REFUSED_FILE = Path(__file__).parents[1] / "onnx_unsupported.txt"
 # These record a draw of NumPy's generator. `test_onnx_tensor_operators.py` checks their distributions instead.
 _RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
+# These expect 1.9e-7, the rounding error of NumPy's float32 transform, where the exact answer is 0 and atol is 1e-7.
+_WIDER_ATOL = {"test_dft_inverse": 3e-7, "test_dft_inverse_opset19": 3e-7}
 
 
 @cache
@@ -47,11 +49,11 @@ def _flattened(results):
 
 
 def check(case):
-    """By the suite's own comparison and tolerances, unless it expects one particular random draw."""
+    """By the suite's own comparison and tolerances, unless it expects one particular random draw or rounding error."""
     prepared = onnx_backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
         expected, actual = list(_flattened(_arrays(outputs))), list(_flattened(prepared.run(_arrays(inputs))))
         if _RANDOM.fullmatch(case.name):
             assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
         else:
-            Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
+            Runner.assert_similar_outputs(expected, actual, case.rtol, _WIDER_ATOL.get(case.name, case.atol))
