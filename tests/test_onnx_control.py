@@ -178,3 +178,15 @@ def test_scan_of_opset_8(lengths):
     scan = node("Scan", f"{lengths} s0 x z", "y t_all rows", body=running_sum(), num_scan_inputs=2, directions=[0, 1])
     feeds = {"s0": normal(3, 2), "x": normal(3, 5, 2), "z": normal(3, 5, 2, seed=1), "lengths": ints(5, 2, 3)}
     assert_matches_onnxruntime([scan], feeds, outputs="y t_all rows", opset=8)
+
+
+def test_a_rank_that_a_consumer_rules_out_is_forgotten():
+    """As in exports of `x.squeeze(-1)` ahead of a recurrent cell."""
+    test = [node("Shape", "x", "s", start=1), node("Equal", "s one", "p")]
+    squeeze = node("If", "p", "r", then_branch=branch("Squeeze", "x one", "t"), else_branch=branch("Neg", "x", "e"))
+    nodes = [*test, squeeze, node("Transpose", "r", "y", perm=[0]), node("Exp", "r", "z")]
+    program = cf.compile(cf.load(model(nodes, {"x": X}, CONSTANTS, "y z", open_axes="all")))
+    assert [len(info.shape) for info in program.outputs] == [1, 1]
+    assert_same(run(program, {"x": X[:, :1]})[1], np.exp(X[:, 0]))
+    with pytest.raises(cf.InputError, match="permutation"):
+        run(program, {"x": X})

@@ -249,3 +249,15 @@ def test_random_graphs_against_dead_tokens(steps):
             assert re.search(r"Switch '(\w+)'", str(raised.value))[1] in expected[-1]
         else:
             assert last.run(feeds)[tensors[-1].name].tolist() == expected[-1].tolist()
+
+
+def test_no_launch_is_made_for_dead_scalars():
+    with cf.Graph() as graph:
+        low, high = cf.switch(cf.placeholder("float32", [], name="x"), *flags("p"))
+        with cf.scope("unused"):
+            a, b = cf.switch(cf.exp(high), high > 1)
+            high, _ = cf.merge([a + 1, b * 2])
+        y, _ = cf.merge([-low, high])
+    rows = cf.compile(graph, outputs=[y]).profile({"x": 1, "p": False})
+    assert rows
+    assert not [name for row in rows for name in row.nodes if name.startswith("unused/")]

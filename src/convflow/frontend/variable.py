@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.frontend import eager
-from convflow.frontend.calls import scope_for
+from convflow.frontend.calls import apply, scope_for
 from convflow.frontend.graph import Graph, current_scope, is_building
 from convflow.frontend.operands import Converted, Tensor, as_dtype, converted, promote, tensor
 from convflow.frontend.outputs import Deferred, Output
@@ -106,19 +105,19 @@ class Variable(Deferred):
     def assign(self, value: Tensor, *, name: str | None = None) -> Any:
         """The new value. In a graph that is an operation, which runs only if an output depends on it."""
         reference = self._in_graph(value)
-        return self._assign_now(dataflow.Assign(), value) if reference is None else reference.assign(value, name=name)
+        return self._assign_now(value, adds=False) if reference is None else reference.assign(value, name=name)
 
     def assign_add(self, value: Tensor, *, name: str | None = None) -> Any:
         reference = self._in_graph(value)
         if reference is None:
-            return self._assign_now(dataflow.Assign(adds=True), value)
+            return self._assign_now(value, adds=True)
         return reference.assign_add(value, name=name)
 
-    def _assign_now(self, op: dataflow.Assign, value: Tensor) -> Array:
+    def _assign_now(self, value: Tensor, adds: bool) -> Array:
         operand = operand_like(value, self.dtype)
         _require_assignable(operand.dtype, self.dtype)
         with holding([self._state]):
-            (self._state.value,) = eager.run("Assign", op, [self._state.value, operand], 1)
+            self._state.value = apply("Assign", dataflow.assigned, [self._state.value, operand], adds=adds)
             return self.numpy()
 
     def _known_shape(self, purpose: str) -> tuple[int, ...]:

@@ -38,6 +38,8 @@ class Builder:
     def __init__(self, rules: Rules | None = None) -> None:
         self.rules = rules or {}
         self.origin = Origin("", "")
+        self.makes_variants = True
+        """Whether to prefer a variant where one program could serve all inputs, but more slowly."""
         self.trips: list[Dim] = []
         self.shared: ChainMap[Hashable, object] = ChainMap()
         self.binders: dict[Symbol, Node] = {}
@@ -130,8 +132,8 @@ class Builder:
     def error(self, *message: MessagePart, kind: type[Error] = ShapeError) -> Error:
         return kind("".join(map(str, self._message(message))))
 
-    def _message(self, parts: Sequence[MessagePart]) -> tuple[str | Dim, ...]:
-        flat: list[str | Dim] = [f"{self.origin}: "] if self.origin.op_type else []
+    def _message(self, parts: Sequence[MessagePart], named: bool = True) -> tuple[str | Dim, ...]:
+        flat: list[str | Dim] = [f"{self.origin}: "] if named and self.origin.op_type else []
         for part in parts:
             if isinstance(part, str | int | Size):
                 flat.append(part)
@@ -148,11 +150,11 @@ class Builder:
             raise self.error(*message, kind=ShapeError if kind is InputError else kind)
         self.check(condition, message, kind)
 
-    def check(self, condition: Dim, message: Sequence[MessagePart], kind: type[Error]) -> None:
-        """At run time, even if it is sure to fail."""
+    def check(self, condition: Dim, message: Sequence[MessagePart], kind: type[Error], named: bool = True) -> None:
+        """At run time, even if it is sure to fail. Unless `named`, the message does not start with the node."""
         if condition != 1 and ("check", condition) not in self.shared:
             self.shared["check", condition] = True
-            self._scopes[-1].region.checks.append(Check(condition, self._message(message), kind))
+            self._scopes[-1].region.checks.append(Check(condition, self._message(message, named), kind))
             self._assume(condition)
 
     def _assume(self, condition: Dim) -> None:

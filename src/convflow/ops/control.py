@@ -9,7 +9,7 @@ import numpy as np
 
 from convflow.errors import Error, UnsupportedError
 from convflow.ir import sizes
-from convflow.ir.dtypes import BOOL, FLOAT32, INT64, STRING, DType
+from convflow.ir.dtypes import BOOL, FLOAT32, STRING, DType
 from convflow.ir.graph import Check, Op, Region, TensorType, Value
 from convflow.ir.sizes import Dim, Shape, Size, Symbol
 from convflow.ops import views
@@ -108,9 +108,14 @@ def cond(condition: Dim, if_true: Branch, if_false: Branch, *, apart: bool = Fal
     ranks = (
         {option.stored.rank for option in (*a, *b)} for a, b in zip(built[0].results, built[-1].results, strict=True)
     )
-    if any(len(found) > 1 for found in ranks):
+    if current().makes_variants and any(len(found) > 1 for found in ranks):
         _ask_for_flags(condition)
-    return _Junction(sides, apart).join(len(built[0].results))
+    results = _Junction(sides, apart).join(len(built[0].results))
+    if error := sides[0].error or sides[1].error:
+        # Checked ahead of all that follows, which can therefore count on the other branch.
+        current().check(built[0].condition, [str(error)], type(error), named=False)
+        assume(built[0].condition)
+    return results
 
 
 def _ask_for_flags(condition: Size) -> None:
@@ -164,10 +169,7 @@ class _Junction:
     def join(self, count: int) -> list[Value]:
         plans = [[*map(self.plan, self.pairs(index))] for index in range(count)]
         bodies = tuple(side.body for side in self.sides)
-        if any(side.error for side in self.sides) and not self.symbols:
-            # A node that binds a symbol is never pruned, and a failure must not be.
-            self.output([_empty(INT64, 1), constant([0], INT64)])
-        if self.types or any(body.checks or body.nodes for body in bodies):
+        if self.types:
             op = If(self.sides[0].condition, bodies, tuple(self.types), tuple(self.symbols))
             self.outputs = current().add_node(op, [], self.types)
         results: list[Value] = []

@@ -69,13 +69,16 @@ class Assign(Composite):
     adds: bool = False
 
     def expand(self, *inputs: Value) -> Sequence[Value]:
-        old, value = inputs
-        value = elementwise.cast(value, old.dtype)
-        if self.adds:
-            return [elementwise.add(old, views.broadcast_to(value, old.shape))]
-        for fits in (int(old.rank == value.rank), *map(sizes.equal, old.shape, value.shape)):
-            require(fits, "cannot assign ", value, " to a variable of ", old, ": a variable keeps its shape")
-        return [views.reshape(value, old.shape)]
+        return [assigned(*inputs, adds=self.adds)]
+
+
+def assigned(old: Value, value: Value, *, adds: bool) -> Value:
+    value = elementwise.cast(value, old.dtype)
+    if adds:
+        return elementwise.add(old, views.broadcast_to(value, old.shape))
+    for fits in (int(old.rank == value.rank), *map(sizes.equal, old.shape, value.shape)):
+        require(fits, "cannot assign ", value, " to a variable of ", old, ": a variable keeps its shape")
+    return views.reshape(value, old.shape)
 
 
 @dataclass(frozen=True, eq=False)

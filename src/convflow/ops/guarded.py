@@ -65,15 +65,17 @@ class Decide(_Guarded):
     """From a predicate's guard to the guards "alive and false" and "alive and true". The body yields the predicate."""
 
     def expand(self, *inputs: Value) -> Sequence[Value]:
-        def checked() -> Sequence[Value]:
-            pred = expanded(self.body.outputs[0])
-            return control.for_each_option(pred, lambda option: [scalar_predicate(option)], apart=False)
+        def as_size(pred: Value) -> Sequence[Value]:
+            return [size_tensor(size_from(scalar_predicate(pred)))]
+
+        def read() -> Sequence[Value]:
+            return control.for_each_option(expanded(self.body.outputs[0]), as_size, apart=False)
 
         alive = size_from(inputs[0])
-        (pred,) = control.cond(alive, checked, lambda: [UNDEFINED])
+        (pred,) = control.cond(alive, read, lambda: [UNDEFINED])
         if pred is UNDEFINED:
             return [size_tensor(0)] * 2
-        holds = size_from(pred)
+        holds = size_from(pred, lower=0)
         return [size_tensor(both(alive, 1 - holds)), size_tensor(both(alive, holds))]
 
 
@@ -108,5 +110,5 @@ class Fetch(_Guarded):
             condition = sizes.resolve(size_from(guard))
             if condition == 0 and not self.at_run_time:
                 raise DeadTensorError(message)
-            current().check(condition, (message,), DeadTensorError)
+            current().check(condition, [message], DeadTensorError, named=False)
         return expand_region(self.body, [])

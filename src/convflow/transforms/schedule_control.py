@@ -1,14 +1,16 @@
 """Schedules branches and loops."""
 
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from convflow.errors import ShapeError
 from convflow.ir import sizes
+from convflow.ir.dtypes import INT64, is_native
 from convflow.ir.expressions import Affine, Buffer, Load, load
 from convflow.ir.graph import Check, Node, Origin, Region, Value
-from convflow.ir.plan import Assign, Branch, Extend, Move, Repeat, Step, Verify
+from convflow.ir.plan import Assign, Branch, Extend, Move, Repeat, Step, Verify, WriteSizes
 from convflow.ir.sizes import Dim, Symbol
 from convflow.ops.control import Control, If, While
 from convflow.transforms.lazy import Lazy, fresh_place
@@ -55,7 +57,7 @@ class ControlScheduler:
             if source is not target:
                 buffer = self.whole_buffer(source)
                 if buffer is None or buffer not in spare:
-                    buffer = scheduler.copy(source).buffer
+                    buffer = self.as_word(source) or scheduler.copy(source).buffer
                 spare.discard(buffer)
                 moves.append(Move(buffer, scheduler.declared[target]))
         values = dict(more)
@@ -65,6 +67,18 @@ class ControlScheduler:
         for move in moves:
             self.timeline.append(move)
         self.timeline.append(Assign(values), values)
+
+    def as_word(self, value: Value) -> Buffer | None:
+        """One known element needs no kernel: it is the low bytes of a word that the walker stores."""
+        if value.known is None or value.known.size != 1 or not is_native(value.dtype) or sys.byteorder != "little":
+            return None
+        if value.constant is None:
+            word = sizes.resolve(value.known.item())
+        else:
+            word = int.from_bytes(value.constant.tobytes(), "little", signed=True)
+        buffer = Buffer(INT64, 1)
+        self.timeline.append(WriteSizes(buffer, (word,)))
+        return buffer
 
     def whole_buffer(self, value: Value) -> Buffer | None:
         """The buffer that starts with the value's elements, in row-major order."""

@@ -41,7 +41,7 @@ class Cut:
         self.nodes, self._results = raise_switches(threaded.nodes, threaded.outputs, given)
         _refuse_unsupported(self.nodes)
 
-    def specialize(self, facts: Facts) -> Region:
+    def specialize(self, facts: Facts, makes_variants: bool = True) -> Region:
         """The region has an input for each feed, even one whose value is among the facts.
 
         The `variables` are further inputs, and the new values of those `written` further outputs.
@@ -54,6 +54,7 @@ class Cut:
         if needed := [fact for fact in untyped if fact not in facts]:
             raise FactsNeeded(needed)
         builder = Builder(RULES)
+        builder.makes_variants = makes_variants
         fact_for: dict[Value | Symbol, Fact] = {}
         with builder.region() as region:
             for info, source_value in zip(self.inputs, self.feeds.values(), strict=True):

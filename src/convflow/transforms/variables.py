@@ -40,7 +40,7 @@ def thread_variables(nodes: Sequence[Node], outputs: Sequence[Value], given: Col
         for node in nodes
         if isinstance(node.op, Variable) and node.outputs[0] not in given
     }
-    if not any(isinstance(node.op, Variable) for node in nodes):
+    if not any(isinstance(node.op, Variable | Assign) for node in _walk(nodes)):
         return Threaded(list(nodes), list(outputs), {}, [])
     threader = _Threader(variables, nodes, given)
     written = threader.written_in(nodes)
