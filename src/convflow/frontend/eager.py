@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
+from convflow.errors import ShapeError
 from convflow.frontend.graph import Graph
 from convflow.frontend.options import check_options
 from convflow.frontend.variants import Variants
@@ -14,8 +15,14 @@ from convflow.runtime import cache
 _MAX_PROGRAMS = 512
 
 programs: dict[Hashable, Any] = {}
-threads: int | None = None
-"""For the programs compiled from now on; None is every core that the process may use."""
+_threads: int | None = None
+
+
+def use_threads(count: int | None) -> None:
+    """For eager calls from now on; None is every core that the process may use."""
+    global _threads
+    _threads = count
+    programs.clear()
 
 
 def dense(array: Array) -> Array:
@@ -52,4 +59,13 @@ def prepare(
     node.outputs = tuple(Value(name=f"result{index}", producer=node) for index in range(result_count))
     source = SourceGraph(Region([*declared], [node], [*node.outputs]), {}, declared)
     graph = Graph._of_file(cache.key_of(op_type, op, infos, result_count), source)
-    return Variants(graph, None, None, check_options(threads))
+    try:
+        return Variants(graph, None, None, check_options(_threads))
+    except ShapeError:
+        if not set(fixed).issuperset(everything := range(len(arrays))):
+            # Fail again with this call's own shapes, so that the message shows numbers.
+            try:
+                prepare(op_type, op, arrays, result_count, everything)
+            except ShapeError as error:
+                raise error from None
+        raise

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from convflow.errors import InputError
+from convflow.frontend import dlpack
 from convflow.host.containers import Tensors
 from convflow.ir.dtypes import FLOAT32, FLOAT64, STRING, Array, DType, is_float
 from convflow.ir.graph import TensorInfo
@@ -17,6 +18,8 @@ def as_array(data: Any, what: str) -> Array:
     if isinstance(data, np.ndarray):
         return np.asarray(data)
     try:
+        if hasattr(data, "__dlpack__") and str(getattr(data, "dtype", "")).endswith("bfloat16"):
+            return dlpack.read_bfloat16(data)
         if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
             return np.from_dlpack(data)
         return np.asarray(data)

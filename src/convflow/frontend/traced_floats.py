@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from convflow.frontend.extents import Extent, operators
 from convflow.frontend.outputs import Deferred, Output, Symbolic
 from convflow.ir.dtypes import FLOAT32
@@ -55,6 +57,15 @@ class TracedFloat(Deferred):
 
     def __float__(self) -> float:
         return self._read()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(float(self), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        return getattr(ufunc, method)(*(float(x) if isinstance(x, TracedFloat) else x for x in inputs), **options)
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
 
     def __int__(self) -> int:
         return int(float(self))

@@ -111,7 +111,7 @@ def _fetch(result: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     return result.copy() if isinstance(result, np.ndarray) else result, None
 
 
-def _kind(leaves: list[Any], index: int) -> Hashable:
+def _kind(leaves: list[Any], index: int) -> object:
     """What a trace takes for granted of a leaf. Other libraries' tensors are replaced by arrays."""
     leaf = leaves[index]
     if _is_number(leaf):

@@ -18,6 +18,14 @@ _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctype
 _COUNTER, _POOL, _SEED, _TIMINGS = map(int, (Register.COUNTER, Register.POOL, Register.SEED, Register.TIMINGS))
 
 
+def _address_of(array: Array) -> int:
+    """The buffer protocol is several times quicker than `.ctypes`, but needs a writable array of a plain type."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
 class Runner:
     """Any number of threads may call `run` at once; each gets an arena of its own."""
 
@@ -53,7 +61,7 @@ class Runner:
         if heap:
             inputs = heap.inputs(inputs)
         for port, array in zip(self.executable.inputs, inputs, strict=True):
-            registers[port.address] = array.ctypes.data
+            registers[port.address] = _address_of(array)
             for axis, register in port.sizes:
                 registers[register] = array.shape[axis]
         registers[_COUNTER], registers[_SEED] = 0, seed

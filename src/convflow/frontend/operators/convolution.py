@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -205,6 +204,7 @@ def _operands(items: list[Tensor]) -> list[Operand]:
 
 
 _PLAIN = "not transposed"
+_DEFAULTS = {repr(record()._settings()) for record in (_PlainOptions, _TransposedOptions)}
 
 
 def _convolve(op_type: str, items: list[Tensor], settings: tuple[Any, ...], name: str | None) -> Any:
@@ -229,18 +229,13 @@ def _convolve(op_type: str, items: list[Tensor], settings: tuple[Any, ...], name
     return runner.run([eager.dense(item) for item in items], 0)[0]
 
 
-@cache
-def _defaults(record: type[_FuncOptions]) -> str:
-    return repr(record()._settings())
-
-
 def _record(record: type[_FuncOptions], bias: Any, options: Any, others: tuple[Any, ...]) -> Any:
     """The record may also stand where the bias does, as in PyTorch's C++."""
     if options is None:
         bias, options = None, bias
     if type(options) is not record:
         raise InputError(f"options must be a cf.{record.__name__}, not {type(options).__name__}")
-    if bias is not None or repr(others) != _defaults(record):
+    if bias is not None or repr(others) not in _DEFAULTS:
         raise InputError("give either options or separate arguments, not both; options.replace(...) changes a record")
     return options
 

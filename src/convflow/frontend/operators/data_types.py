@@ -60,7 +60,7 @@ def finfo(type: Any, /) -> Any:
         raise InputError(f"finfo takes a floating-point type, not {dtype}; use iinfo")
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def iinfo(type: Any, /) -> Any:
