@@ -40,8 +40,8 @@ def check(function, expected, *inputs):
 
 UNARY = """abs acos acosh asin asinh atan atanh ceil conj cos cosh exp expm1 floor imag isfinite isinf isnan log log1p
 log2 log10 logical_not negative positive real reciprocal round sign signbit sin sinh sqrt square tan tanh trunc"""
-BINARY = """add atan2 copysign divide equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and
-logical_or logical_xor maximum minimum multiply not_equal pow remainder subtract"""
+BINARY = """add atan2 copysign divide equal floor_divide greater greater_equal hypot less less_equal logaddexp
+logical_and logical_or logical_xor maximum minimum multiply not_equal pow remainder subtract"""
 ON_INTEGERS = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift floor_divide remainder pow"
 
 

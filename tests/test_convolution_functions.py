@@ -75,7 +75,7 @@ def outcome(name, shapes, options):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @given(calls(spoiled=False))
 def test_values_match_pytorch(call):
-    name, shapes, options = call
+    name, _, options = call
     arrays, expected = outcome(*call)
     if expected is None or 0 in expected.shape[2:]:
         with pytest.raises(cf.InputError):

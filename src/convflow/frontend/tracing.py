@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.frontend.calls import placeholder
+from convflow.frontend.calls import constant, placeholder
 from convflow.frontend.extents import Extent
 from convflow.frontend.graph import Graph, current_scope, is_building
 from convflow.frontend.operands import tensor
 from convflow.frontend.options import check_options
-from convflow.frontend.outputs import Deferred, Output, Symbolic
+from convflow.frontend.outputs import Output, Symbolic
 from convflow.frontend.program import compile
+from convflow.frontend.switching import control_dependencies, merge
 from convflow.frontend.traced_floats import TracedFloat
 from convflow.frontend.trees import flatten, unflatten
 from convflow.ir.dtypes import FLOAT64, INT64
+from convflow.ir.graph import Region
+from convflow.ops.dataflow import Assign
 
 _MAX_TRACES = 64
 
@@ -38,6 +41,7 @@ class _Trace:
             results: list[Any] = []
             self._structure = flatten(function(*args, **kwargs), results)
             self._results = [_fetch(result) for result in results]
+            effects = _after_assignments(graph)
         graph._shadow.examples.clear()  # whatever outlives the trace can no longer add to its assumptions
         graph._shadow.tracing = False
         for index, stand_in in enumerate(stand_ins):
@@ -46,7 +50,7 @@ class _Trace:
             elif isinstance(stand_in, Output) and index in self._feeds.values():
                 fixed = enumerate(stand_in.shape or ())
                 self._assumed.update((index, axis, size) for axis, size in fixed if isinstance(size, int))
-        outputs = [result for result, convert in self._results if convert]
+        outputs = [result for result, convert in self._results if convert] + effects
         self._program = compile(graph, outputs, **options) if outputs else None
         needed = {info.name for info in self._program.inputs} if self._program else set()
         self._feeds = {name: index for name, index in self._feeds.items() if name in needed}
@@ -89,6 +93,21 @@ class _Trace:
             else:
                 results.append(result.copy() if isinstance(result, np.ndarray) else result)
         return unflatten(self._structure, iter(results))
+
+
+def _after_assignments(graph: Graph) -> list[str]:
+    """A tensor to fetch so that every assignment runs, as it would in Python, whether or not a result needs it."""
+    writers = [
+        operation
+        for operation in graph.operations
+        if operation._node and operation._region is graph._regions[0]
+        if any(isinstance(node.op, Assign) for node in Region(nodes=[operation._node]).walk())
+    ]
+    if not writers:
+        return []
+    token = constant(True)
+    with control_dependencies(writers):  # a Merge stays alive even where one of them is dead
+        return [merge([token])[0].name]
 
 
 def _identity(number: float) -> str:
@@ -151,7 +170,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Callab
     def compiled(*args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
-        if is_building() or any(isinstance(leaf, Output | Deferred | Extent) for leaf in leaves):
+        if is_building() or any(isinstance(leaf, Output | Extent) for leaf in leaves):
             return function(*args, **kwargs)
         key = (structure, *[_kind(leaves, index) for index in range(len(leaves))])
         if (trace := find(key, leaves)) is None:

@@ -10,27 +10,10 @@ from convflow.frontend.outputs import Deferred, Operation, Output
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT64, is_integer
 from convflow.ir.graph import Value
-from convflow.ir.sizes import Dim
 from convflow.ops import views
-from convflow.ops.builder import emit, require
-from convflow.ops.facts import sizes_from, static
+from convflow.ops.facts import static
+from convflow.ops.new_axis import insert_axis
 from convflow.ops.sources import size_tensor
-
-
-def insert_axis(x: Value, axis: Value) -> Value:
-    """The axis may be known only at run time: it changes the sizes of the result, but not its rank."""
-    count = sizes.product(axis.shape)
-    require(sizes.equal(count, 1), "the axis must be a tensor with a single value, but is ", axis)
-    (place,) = sizes_from(views.reshape(axis, []))
-    for in_range in (sizes.at_least(place, -x.rank - 1), sizes.at_least(x.rank, place)):
-        limits = f"; it must lie in [{-x.rank - 1}, {x.rank}]"
-        require(in_range, "cannot insert axis ", place, f" into a tensor with {x.rank} dimensions{limits}")
-    place = place + sizes.less(place, 0) * (x.rank + 1)
-    shape: list[Dim] = []
-    for index, (if_later, if_earlier) in enumerate(zip((*x.shape, 1), (1, *x.shape), strict=True)):
-        from_here = sizes.select(sizes.less(index, place), if_later, 1)
-        shape.append(sizes.maximum(sizes.select(sizes.less(place, index), if_earlier, from_here), 0))
-    return emit(views.Reshape(tuple(shape)), x)
 
 
 def expand_dims(input: Tensor, axis: Any = 0, *, name: str | None = None) -> Any:

@@ -75,7 +75,9 @@ def _floor_divide(a: Value, b: Value) -> Value:
         return ew.floor_divide(a, b)
     b = ew.widened(b)
     # The rounded quotient may reach an integer that the true one is just short of, as in 1 // 0.1.
-    exact = ew.round_even(ew.divide(ew.subtract(a, ew.remainder(a, b)), b))
+    rest = ew.fmod(a, b)
+    toward_zero = ew.round_even(ew.divide(ew.subtract(a, rest), b))
+    exact = ew.where(ew.less(ew.multiply(rest, ew.sign(b)), 0), ew.subtract(toward_zero, 1), toward_zero)
     return ew.where(ew.equal(exact, exact), exact, ew.floor(ew.divide(a, b)))
 
 
