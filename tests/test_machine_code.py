@@ -8,11 +8,11 @@ import pytest
 from support.piper import voice_path
 
 import convflow as cf
-from convflow.codegen.builder import F32, Code
+from convflow.codegen.builder import F32, I32, Code, Type
 from convflow.codegen.machine import assembly, object_code
-from convflow.codegen.multiply import multiply_function
+from convflow.codegen.multiply import Depth, multiply_function
 from convflow.frontend import options
-from convflow.ops.contraction import Lanes
+from convflow.ops.contraction import Lanes, RegisterTile
 from convflow.target import current_target, describe
 from convflow.transforms.algorithms import register_tiles
 
@@ -24,11 +24,25 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruct
 def test_the_inner_loops_stay_in_full_width_registers(name, register):
     target = describe(name)
     for tile in register_tiles(target, 4):
-        text = assembly(multiply_function(target, F32, tile, tile.across is Lanes.OUTPUTS), target)
+        text = assembly(
+            multiply_function(target, F32, F32, tile, Depth.DENSE if tile.across is Lanes.OUTPUTS else Depth.STRIDED),
+            target,
+        )
         loops = [match[2] for match in re.finditer(r"^(\.LBB\w+):\n((?:(?!^\.LBB).*\n)*?)\tj\w+\t\1$", text, re.M)]
         inner = max(loops, key=lambda loop: loop.count("vfmadd"))
         assert len(re.findall(rf"vfmadd.*%{register}", inner)) >= tile.rows * tile.columns, tile
         assert "(%rsp" not in inner, tile
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("feature", "total", "instruction"),
+    [("avx512bf16", F32, "vdpbf16ps"), ("avx512vnni", I32, "vpdpwssd"), ("avx512bw", I32, "vpmaddwd")],
+)
+def test_pairs_use_the_dot_product_instructions(feature, total, instruction):
+    target = replace(describe("avx512"), features=f"+avx512f,+avx512vl,+avx512bw,+{feature}")
+    function = multiply_function(target, Type("u", 16), total, RegisterTile(Lanes.OUTPUTS, 6, 4, 16, 2), Depth.WHOLE)
+    assert len(re.findall(rf"{instruction}.*%zmm", assembly(function, target))) >= 24
 
 
 @on_x86

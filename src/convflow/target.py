@@ -23,6 +23,10 @@ class Target:
     l1_bytes: int
     l2_bytes: int
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return "+avx512bf16" in self.features
+
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
@@ -33,6 +37,7 @@ class CodeOptions:
 
     target: Target
     winograd: bool
+    bfloat16: bool = False
 
 
 def current_target() -> Target:
@@ -45,15 +50,18 @@ def current_target() -> Target:
 
 
 @cache
-def available_sets() -> tuple[str, ...]:
+def _host_features() -> frozenset[str]:
     from llvmlite import binding
 
     try:
-        features = binding.get_host_cpu_features()
+        return frozenset(flag for flag, present in binding.get_host_cpu_features().items() if present)
     except RuntimeError:
-        return ("generic",)
+        return frozenset()
+
+
+def available_sets() -> tuple[str, ...]:
     needs = {"generic": (), "avx2": _AVX2, "avx512": _AVX512}
-    return tuple(name for name in INSTRUCTION_SETS if all(features.get(flag) for flag in needs[name]))
+    return tuple(name for name in INSTRUCTION_SETS if _host_features().issuperset(needs[name]))
 
 
 @cache
@@ -65,8 +73,9 @@ def describe(name: str) -> Target:
     caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
     if name == "generic":
         return Target(name, triple, "generic", "", 16, 32 if triple.startswith(("aarch64", "arm64")) else 16, *caches)
+    extras = sorted(_host_features() & {"avx512bf16", "avx512vnni"})
     # A named CPU would bring features that a cap or a hypervisor has switched off.
-    flags, vector_bytes, registers = (_AVX512, 64, 32) if name == "avx512" else (_AVX2, 32, 16)
+    flags, vector_bytes, registers = ((*_AVX512, *extras), 64, 32) if name == "avx512" else (_AVX2, 32, 16)
     return Target(name, triple, "x86-64-v3", ",".join(f"+{flag}" for flag in flags), vector_bytes, registers, *caches)
 
 

@@ -19,7 +19,7 @@ from convflow.target import Target
 
 
 class Type(NamedTuple):
-    kind: str  # f, i, u, b(oolean) or p(ointer)
+    kind: str  # f, i, u, b(oolean) or p(ointer); bfloat only as an instruction's operand
     bits: int
     lanes: int = 1
 
@@ -35,10 +35,11 @@ class Type(NamedTuple):
         return f"{f'v{self.lanes}' * (self.lanes > 1)}{'f' if self.kind == 'f' else 'i'}{self.bits}"
 
     def __str__(self) -> str:
-        element = _FLOAT_NAMES[self.bits] if self.kind == "f" else "ptr" if self.kind == "p" else f"i{self.bits}"
+        element = _FLOAT_NAMES[self.bits] if self.kind == "f" else _OTHER_NAMES.get(self.kind, f"i{self.bits}")
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 
 
+_OTHER_NAMES = {"p": "ptr", "bfloat": "bfloat"}
 _FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
 BOOL, I8, I32, I64, POINTER = Type("b", 1), Type("i", 8), Type("i", 32), Type("i", 64), Type("p", 64)
 F32, F64 = Type("f", 32), Type("f", 64)
@@ -398,12 +399,14 @@ class Code:
         self.place(end)
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
+    def loop(self, start: Index, stop: Index, step: Index = 1, certain: bool = False) -> Iterator[Index]:
+        """`certain` promises at least one trip."""
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
             yield start
             return
         counter, body, end = Variable(self.index(start)), self.label(), self.label()
-        self._unless(self.index(start) < stop, end)
+        if not certain:
+            self._unless(self.index(start) < stop, end)
         self.place(body)
         index = counter.value
         yield index

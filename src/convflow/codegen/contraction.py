@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from convflow.codegen.blocking import Staging
 from convflow.codegen.builder import BOOL, I64, Index, Reg, Variable
 from convflow.codegen.kernel import Address, Launch, count_tasks
-from convflow.codegen.multiply import Multiplication, multiply_function
+from convflow.codegen.multiply import UNROLL, Depth, Multiplication, multiply_function
 from convflow.codegen.winograd import Pass, input_transform, output_transform
 from convflow.codegen.workspace import Workspace, dense_strides
 from convflow.ir import sizes
@@ -60,6 +60,13 @@ def _panel(space: Workspace, operand: int, indices: Sequence[Index], first_chann
     return code.argument(Address(place.buffer, 0)).at(offset, space.element)
 
 
+def _multiply(space: Workspace, dense: bool, depth: Dim) -> Reg:
+    """The inner loops for a `depth` that is cut only at multiples of their unrolling."""
+    whole = isinstance(depth, int) and depth % (UNROLL * space.registers.channels) == 0
+    kind = Depth.STRIDED if not dense else Depth.WHOLE if whole else Depth.DENSE
+    return space.code.argument(multiply_function(space.code.target, space.element, space.total, space.registers, kind))
+
+
 def _multiply_directly(space: Workspace, first_channel: Index, channels: Index) -> None:
     code, element, panel, rank = space.code, space.element, space.registers.panel, space.rank
     # With few channels, the last axis's taps join them in the innermost loop.
@@ -75,7 +82,7 @@ def _multiply_directly(space: Workspace, first_channel: Index, channels: Index) 
         axis = space.axes[-1]
         depth, tap_stride = depth * axis.taps, tap_stride * axis.taps
         depth_stride = axis.tap_offset(1, space.lengths[-1]) * space.staged.strides[rank - 1]
-    function = code.argument(multiply_function(code.target, element, space.registers, dense_depth))
+    function = _multiply(space, dense_depth, all_channels * (last.taps if merged else 1))
     across_groups = space.across is Lanes.GROUPS
     starts, extents = space.box.starts[rank:], space.box.extents[rank:]
     with (
@@ -92,7 +99,7 @@ def _multiply_directly(space: Workspace, first_channel: Index, channels: Index) 
             rows=space.row_table,
             taps=space.tap_table,
             weights=weights,
-            sums=space.sums.base.at(group + output * space.sums.strides[-1], element),
+            sums=space.sums.base.at(group + output * space.sums.strides[-1], space.total),
             ahead=weights.at(tap_count * tap_stride, element),
             wish_list=space.wish_list,
             row_count=row_count,
@@ -153,11 +160,11 @@ class _Winograd:
         strides, _ = dense_strides(spans, code.size(space.pitch))
         row_count, tap_count = space.fill_tables(inner, rows, strides, space.rank)
 
-        function = code.argument(multiply_function(code.target, element, space.registers, True))
+        function = _multiply(space, True, space.kernel.source_shape[-1])
         tap_stride = code.size(space.kernel.source_shape[-1] * panel)
         terms, taps = longest_sum(space.op.transforms), space.blocking.most_taps[1]
         block = nominal(space.blocking.channels)
-        depth_step = code.argument(sizes.round_up(-(-block // -(-block // min(block, terms))), 4))
+        depth_step = code.argument(sizes.round_up(-(-block // -(-block // min(block, terms))), UNROLL))
         tap_step = code.argument(max(terms // block, 1))
         planes, last_taps = code.argument(self.planes), code.argument(taps - self.zero_taps())
         starts, spoiled = space.box.starts[space.rank :], Variable(code.index(0))

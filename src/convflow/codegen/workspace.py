@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from convflow.codegen.blocking import MAX_OUTPUTS, StagedAxis, Staging, choose_blocking
-from convflow.codegen.builder import BOOL, I8, I64, Index, Reg, Variable
+from convflow.codegen.builder import BOOL, I8, I64, Index, Reg, Type, Variable
 from convflow.codegen.formats import memory_type
 from convflow.codegen.kernel import Cursor, Cursors, KernelCode
 from convflow.codegen.nest import Walk
@@ -37,7 +37,8 @@ class Workspace:
         assert isinstance(kernel.op, Contraction)
         self.kernel, self.op, self.registers = kernel, kernel.op, kernel.op.tile
         self.rank, self.across = len(self.op.windows), self.registers.across
-        self.element, self.itemsize = memory_type(kernel.sums.dtype), kernel.sums.dtype.itemsize
+        self.element, self.itemsize = memory_type(kernel.source.dtype), kernel.source.dtype.itemsize
+        self.total = memory_type(kernel.sums.dtype)
         self.blocking = blocking = choose_blocking(self.op, kernel.source_shape, self.itemsize, target)
         self.code = code = KernelCode(target)
         self.box = code.box(kernel.shape, blocking.tile, blocking.order)
@@ -61,8 +62,8 @@ class Workspace:
         most_rows = sizes.product(blocking.tile[: self.rank]) + self.registers.rows * self.row_unit
         self.row_table, self.tap_table = self.carve(8 * most_rows), self.carve(8 * sum(blocking.most_taps))
         spans = [axis.segments * length for axis, length in zip(self.axes, self.lengths, strict=True)]
-        self.staged, self.staged_size = self._layout(spans, self.pitch, most_staged)
-        self.sums, _ = self._layout(self.positions, width * blocking.tile[-1], most_rows)
+        self.staged, self.staged_size = self._layout(self.element, spans, self.pitch, most_staged)
+        self.sums, _ = self._layout(self.total, self.positions, width * blocking.tile[-1], most_rows)
 
         self.sources = code.cursors([kernel.source])
         roots = [expr for store in kernel.stores for expr in (store.place, store.value)]
@@ -81,13 +82,13 @@ class Workspace:
         self.scratch_bytes += sizes.round_up(size, ALIGNMENT)
         return start
 
-    def _layout(self, extents: Sequence[Index], pitch: Dim, plane: Dim) -> tuple[Cursor, Index]:
+    def _layout(self, element: Type, extents: Sequence[Index], pitch: Dim, plane: Dim) -> tuple[Cursor, Index]:
         """Room for `plane` positions of `pitch` elements, over the kernel's axes, and how much of it is in use."""
         code, groups = self.code, self.blocking.tile[self.rank : -1]
         strides, size = dense_strides(extents, 1 if self.across is Lanes.POSITIONS else code.size(pitch))
         channel_stride = {Lanes.OUTPUTS: 1, Lanes.GROUPS: sizes.product(groups), Lanes.POSITIONS: plane}[self.across]
         strides += [*[int(self.across is Lanes.GROUPS)] * len(groups), code.size(channel_stride)]
-        cursor = Cursor(self.carve(plane * pitch * self.itemsize), self.element, tuple(strides))
+        cursor = Cursor(self.carve(plane * pitch * (element.bits // 8)), element, tuple(strides))
         return cursor, code.size(plane * pitch) if self.across is Lanes.POSITIONS else size
 
     def list_wishes(self) -> None:

@@ -33,12 +33,17 @@ def check_options(
         raise InputError(f"threads must be a number from 1 to {MAX_THREADS}, or None for all cores, but is {threads!r}")
     if precision not in ("float32", "bfloat16"):
         raise InputError(f"precision must be 'float32' or 'bfloat16', but is {precision!r}")
-    if precision == "bfloat16":
-        warnings.warn("convflow has no bfloat16 products for this CPU, so the model runs in float32", stacklevel=3)
+    target = current_target()
+    if precision == "bfloat16" and not target.has_bfloat16:
+        warnings.warn(
+            "this CPU has no bfloat16 instructions that convflow uses, so the model runs in float32", stacklevel=3
+        )
     if device != "cpu":
         raise DeviceError(f"the device {device!r} is not available; use device='cpu'")
     return Options(
-        CodeOptions(current_target(), bool(winograd)), int(threads or default_threads()), _bytes_in(memory_limit)
+        CodeOptions(target, bool(winograd), precision == "bfloat16" and target.has_bfloat16),
+        int(threads or default_threads()),
+        _bytes_in(memory_limit),
     )
 
 

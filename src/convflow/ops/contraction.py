@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convflow.ir.dtypes import Array
+from convflow.ir.dtypes import FLOAT32, INT32, Array, DType, is_integer
 from convflow.ir.graph import TensorType, Value
 from convflow.ir.sizes import Dim
 from convflow.ops.base import Primitive, ints
@@ -34,11 +34,16 @@ class RegisterTile:
     rows: int
     columns: int
     lanes: int
+    channels: int = 1  # for each instruction: 2 where pairs of int16 or bfloat16 are added into 32-bit lanes
 
     @property
     def panel(self) -> int:
         """How many weights lie side by side: of as many outputs or, across groups, of as many groups."""
         return self.columns * (1 if self.across is Lanes.POSITIONS else self.lanes)
+
+
+def _sum_dtype(dtype: DType, tile: RegisterTile) -> DType:
+    return dtype if tile.channels == 1 else INT32 if is_integer(dtype) else FLOAT32
 
 
 def longest_sum(transforms: Sequence[Winograd | None]) -> int:
@@ -52,7 +57,8 @@ class Contraction(Primitive):
     """[*positions, *groups, channels] to [*positions, *groups, outputs], with a window on each axis of positions.
 
     Weights are [*groups, panels, taps, channels, panel], and their groups broadcast. Across groups they are
-    [panels, outputs, taps, channels, panel]. The last panel is filled up with zeros.
+    [panels, outputs, taps, channels, panel]. The last panel is filled up with zeros. Paired channels lie side by
+    side, so that the last two axes are [channels / 2, panel * 2].
 
     With `transforms`, a third operand holds the weights again, transformed, with [points, taps] in place of taps.
     The plain ones still serve short inputs, and tiles that are not finite.
@@ -65,10 +71,14 @@ class Contraction(Primitive):
 
     def infer(self, *inputs: Value) -> TensorType:
         groups = inputs[0].shape[len(self.windows) : -1]
-        return TensorType(inputs[0].dtype, (*(window.size for window in self.windows), *groups, self.outputs))
+        return TensorType(
+            _sum_dtype(inputs[0].dtype, self.tile), (*(window.size for window in self.windows), *groups, self.outputs)
+        )
 
     def reference(self, *arrays: Array) -> Array:
-        x, packed = arrays[:2]
+        x, packed = (array.astype(_sum_dtype(array.dtype, self.tile)) for array in arrays[:2])
+        pairs = packed.reshape(*packed.shape[:-1], self.tile.panel, self.tile.channels).swapaxes(-1, -2)
+        packed = pairs.reshape(*packed.shape[:-2], x.shape[-1], self.tile.panel)
         rank, (outputs,) = len(self.windows), ints([self.outputs])
         groups, channels, taps = x.shape[rank:-1], x.shape[-1], [window.taps for window in self.windows]
         count = math.prod(groups)

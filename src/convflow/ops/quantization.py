@@ -1,28 +1,19 @@
-"""Linear quantisation, and exact integer products on the floating-point kernels.
-
-Floats hold every integer up to 2^24 (float32) or 2^53 (float64), so a sum of products that stays within that is
-exact in any order.
-"""
+"""Linear quantisation, and exact products of quantised tensors."""
 
 from collections.abc import Callable
-from functools import reduce
-from typing import cast
 
 import ml_dtypes
 import numpy as np
 
-from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
-from convflow.ops import reductions, views
-from convflow.ops.builder import refuse, require, same_dtype
+from convflow.ops import reductions
+from convflow.ops.builder import refuse, same_dtype
 from convflow.ops.matmul import matmul
 
 UINT8: DType = np.dtype(np.uint8)
-_EXACT_IN_FLOAT32 = 1 << 24
-_MAX_PIECES = 32
-_MAX_OFFSET = 255  # between two 8-bit numbers
+_INT16: DType = np.dtype(np.int16)
 
 
 def quantize(scaled: Value, zero_point: Value | None, dtype: DType, saturate: bool = True) -> Value:
@@ -63,75 +54,19 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     return quantize(ew.divide(x, scale), zero_point, UINT8), scale, zero_point
 
 
-def _require_bytes(*operands: Value) -> None:
-    for operand in operands:
-        if not is_integer(operand.dtype) or operand.dtype.itemsize != 1:
-            raise refuse("expected int8 or uint8, but got ", operand)
+def _offsets(x: Value, zero_point: Value | None) -> Value:
+    """`x - zero_point` as int32, by way of int16: that tells the back end that it can multiply them in pairs."""
+    if not is_integer(x.dtype) or x.dtype.itemsize != 1:
+        raise refuse("expected int8 or uint8, but got ", x)
+    offsets = ew.cast(x, _INT16)
+    if zero_point is not None:
+        same_dtype(x, zero_point)
+        offsets = ew.subtract(offsets, ew.cast(zero_point, _INT16))
+    return ew.cast(offsets, INT32)
 
 
-def _piece_length(weights: Value, axis: int) -> int:
-    """How much of `axis` one float32 sum can take; 0 if that is too little, or not known."""
-    length = weights.shape[axis]
-    if not isinstance(length, int) or 0 in weights.shape:
-        return 0
-    budget = _EXACT_IN_FLOAT32 // _MAX_OFFSET
-    steps = sorted({-(-length // pieces) for pieces in range(1, _MAX_PIECES + 1)}, reverse=True)
-    if length * _MAX_OFFSET <= budget or weights.constant is None:
-        return next((step for step in steps if step * _MAX_OFFSET <= budget), 0)
-    # Real weights are mostly small, so their own sums allow far longer pieces than their type does.
-    magnitudes = np.abs(weights.constant)
-    sums = ((step, np.add.reduceat(magnitudes, range(0, length, step), axis).max()) for step in steps)
-    return next((step for step, largest in sums if largest <= budget), 0)
-
-
-def _summed_exactly(length: sizes.Dim, step: int, product: Callable[[DType, int, sizes.Dim], Value]) -> Value:
-    """`product(dtype, start, count)` multiplies one piece."""
-    if not step:
-        return ew.cast(ew.round_even(product(FLOAT64, 0, length)), INT32)
-    length = cast(int, length)
-    pieces = (product(FLOAT32, start, min(step, length - start)) for start in range(0, length, step))
-    return reduce(ew.add, (ew.cast(piece, INT32) for piece in pieces))
-
-
-def integer_matmul(a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Value:
-    """As int32. The zero points broadcast to their operands."""
-    _require_bytes(a, b)
-    left, right = centered(a, a_zero), centered(b, b_zero)
-    if 0 in (left.rank, right.rank):
-        raise refuse("cannot multiply ", a, " by ", b, ": both must have at least one axis")
-    axis = max(right.rank - 2, 0)
-    require(
-        sizes.equal(left.shape[-1], right.shape[axis]), "cannot multiply ", a, " by ", b, ": the inner sizes differ"
-    )
-
-    def product(dtype: DType, start: int, count: sizes.Dim) -> Value:
-        pieces = views.narrow(left, left.rank - 1, start, count), views.narrow(right, axis, start, count)
-        return matmul(*(ew.cast(piece, dtype) for piece in pieces))
-
-    return _summed_exactly(right.shape[axis], _piece_length(right, axis), product)
-
-
-def integer_conv(
-    x: Value,
-    x_zero: Value | None,
-    w: Value,
-    w_zero: Value | None,
-    groups: int,
-    convolve: Callable[[Value, Value], Value],
+def integer_product(
+    a: Value, a_zero: Value | None, b: Value, b_zero: Value | None, multiply: Callable[[Value, Value], Value] = matmul
 ) -> Value:
-    """As int32. The zeros that `convolve` pads with stand for the zero point."""
-    _require_bytes(x, w)
-    if x.rank < 3 or w.rank != x.rank:
-        raise refuse("input ", x, " and weights ", w, " must both be [count, channels, *sizes], of one rank")
-    x, w = centered(x, x_zero), centered(w, w_zero)
-    channels = w.shape[1]
-
-    def product(dtype: DType, start: int, count: sizes.Dim) -> Value:
-        piece = x
-        if count != channels:
-            grouped = views.narrow(views.reshape(x, [x.shape[0], groups, channels, *x.shape[2:]]), 2, start, count)
-            piece = views.reshape(grouped, [x.shape[0], groups * count, *x.shape[2:]])
-        return convolve(ew.cast(piece, dtype), ew.cast(views.narrow(w, 1, start, count), dtype))
-
-    # With several taps, float32 may go through Winograd's transforms, which round.
-    return _summed_exactly(channels, _piece_length(w, 1) if sizes.product(w.shape[2:]) == 1 else 0, product)
+    """As int32. The zero points broadcast to their operands, and stand where a convolution pads with zeros."""
+    return multiply(_offsets(a, a_zero), _offsets(b, b_zero))

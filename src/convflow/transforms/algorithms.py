@@ -6,6 +6,7 @@ Costs are cycles on a core that does two multiply-adds and two loads in each.
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from convflow.ir.sizes import Shape, nominal
 from convflow.ops.contraction import Lanes, RegisterTile, longest_sum
@@ -79,10 +80,8 @@ def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool)
             moving = 0 if tile.across is Lanes.GROUPS else layer.groups * 6
         return _multiplying(layer, tile, rows, layer.channels * layer.taps) + math.prod(layer.sizes) * moving
 
-    return min(
-        (tile for tile in register_tiles(target, itemsize) if plain_groups or tile.across is not Lanes.GROUPS),
-        key=cycles,
-    )
+    usable = {Lanes.OUTPUTS: True, Lanes.GROUPS: plain_groups, Lanes.POSITIONS: layer.outputs < target.lanes(4)}
+    return min((tile for tile in register_tiles(target, itemsize) if usable[tile.across]), key=cycles)
 
 
 def _transforms_for(window: Window) -> list[Winograd | None]:
@@ -94,33 +93,40 @@ def _transforms_for(window: Window) -> list[Winograd | None]:
     return [None, *(option for option in whole + pieces if option.outputs * window.dilation <= _MAX_DILATED_TILE)]
 
 
+def _cycles(layer: Layer, tile: RegisterTile, transforms: Transforms) -> float:
+    planes, rows, taps, moved = 1, 1, 1, 0.0
+    spread = math.prod(window.stride for window in layer.windows)
+    vectors = math.ceil(layer.channels / tile.lanes) * spread + math.ceil(layer.outputs / tile.lanes)
+    growth = 1.0
+    for window, size, transform in zip(layer.windows, layer.sizes, transforms, strict=True):
+        if transform is None:
+            rows, taps = rows * size, taps * window.taps
+            continue
+        planes, taps = planes * transform.points, taps * transform.pieces * window.stride
+        rows *= math.ceil(size / (transform.outputs * window.dilation)) * window.dilation
+        growth *= transform.points / transform.outputs
+        moved += growth * vectors * (1.5 + transform.points / 5)
+    depth = taps * layer.channels
+    sums = math.ceil(depth / longest_sum(transforms))
+    computing = planes * sums * _multiplying(layer, tile, rows, depth // sums)
+    computing += layer.groups * math.prod(layer.sizes) * moved
+    fetching = 4 * layer.groups * planes * depth * layer.outputs / _WEIGHT_BYTES_PER_CYCLE
+    return max(computing, fetching) + min(computing, fetching) / 3
+
+
 def choose_transforms(layer: Layer, tile: RegisterTile) -> Transforms:
     """A Winograd transform or None for each axis; nothing at all where the direct way is as good."""
     if tile.across is not Lanes.OUTPUTS or layer.channels < tile.lanes // 2:
         return ()
 
-    def cycles(transforms: Transforms) -> float:
-        planes, rows, taps, moved = 1, 1, 1, 0.0
-        spread = math.prod(window.stride for window in layer.windows)
-        vectors = math.ceil(layer.channels / tile.lanes) * spread + math.ceil(layer.outputs / tile.lanes)
-        growth = 1.0
-        for window, size, transform in zip(layer.windows, layer.sizes, transforms, strict=True):
-            if transform is None:
-                rows, taps = rows * size, taps * window.taps
-                continue
-            planes, taps = planes * transform.points, taps * transform.pieces * window.stride
-            rows *= math.ceil(size / (transform.outputs * window.dilation)) * window.dilation
-            growth *= transform.points / transform.outputs
-            moved += growth * vectors * (1.5 + transform.points / 5)
-        depth = taps * layer.channels
-        sums = math.ceil(depth / longest_sum(transforms))
-        computing = planes * sums * _multiplying(layer, tile, rows, depth // sums)
-        computing += layer.groups * math.prod(layer.sizes) * moved
-        fetching = 4 * layer.groups * planes * depth * layer.outputs / _WEIGHT_BYTES_PER_CYCLE
-        return max(computing, fetching) + min(computing, fetching) / 3
-
+    cycles = partial(_cycles, layer, tile)
     direct: Transforms = (None,) * len(layer.windows)
     choices = [[None]] * (len(direct) - 2) + [_transforms_for(window) for window in layer.windows[-2:]]
     accurate = (option for option in itertools.product(*choices) if longest_sum(option) >= 96)
     best = min(accurate, key=cycles)
     return best if cycles(best) * _LEAST_GAIN < cycles(direct) else ()
+
+
+def pairs_pay(layer: Layer, tile: RegisterTile, transforms: Transforms) -> bool:
+    """Whether multiplying 16-bit pairs, directly and at twice the rate, beats these transforms."""
+    return not transforms or _cycles(layer, tile, (None,) * len(transforms)) / 2 < _cycles(layer, tile, transforms)

@@ -4,12 +4,13 @@ Packing is ordinary padding and views, so it folds for constant weights and is a
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT32, Array
+from convflow.ir.dtypes import FLOAT32, INT32, Array, DType, dtype_named
 from convflow.ir.graph import Op, Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
@@ -22,9 +23,11 @@ from convflow.ops.joining import Pad
 from convflow.ops.matmul import MatMul
 from convflow.ops.sources import constant
 from convflow.target import CodeOptions
-from convflow.transforms.algorithms import Layer, Transforms, choose_tile, choose_transforms
+from convflow.transforms.algorithms import Layer, Transforms, choose_tile, choose_transforms, pairs_pay
 from convflow.transforms.phases import split_into_phases
 from convflow.transforms.rewrites import RULES
+
+_INT16: DType = np.dtype(np.int16)
 
 
 def lowering_rules(options: CodeOptions) -> Rules:
@@ -74,14 +77,32 @@ def _contract(options: CodeOptions, x: Value, w: Value, windows: list[Window]) -
     windows = [windows[axis] for axis in kept]
     layer = Layer.of(windows, w.shape)
     tile = choose_tile(layer, options.target, x.dtype.itemsize, w.rank == 4 and w.shape[0] == x.shape[-2])
-    operands = [x, _packed(w, tile)]
     # Transforming weights that change would cost more than it saves on all but long inputs.
     transforms = (
         choose_transforms(layer, tile) if options.winograd and w.constant is not None and x.dtype == FLOAT32 else ()
     )
+    narrow = _narrow_dtype(options, x, w) if tile.across is Lanes.OUTPUTS and w.shape[-2] % 2 == 0 else None
+    if narrow is not None and pairs_pay(layer, tile, transforms):
+        x, w, tile, transforms = ew.cast(x, narrow), ew.cast(w, narrow), replace(tile, channels=2), ()
+    operands = [x, _packed(w, tile)]
     if transforms and w.constant is not None:
         operands.append(_packed(constant(_transformed(w.constant, windows, transforms)), tile))
     return emit(Contraction(tuple(windows), w.shape[-3], tile, transforms), *operands)
+
+
+def _narrow_dtype(options: CodeOptions, x: Value, w: Value) -> DType | None:
+    """A 16-bit type that the operands may be multiplied in."""
+    if x.dtype == FLOAT32 and options.bfloat16:
+        return dtype_named("bfloat16")
+    return _INT16 if x.dtype == INT32 and _fits_int16(x) and _fits_int16(w) else None
+
+
+def _fits_int16(value: Value) -> bool:
+    while isinstance(value.op, views.View):
+        value = value.operands[0]
+    if value.constant is not None:
+        return bool(value.constant.min() >= -(2**15) and value.constant.max() < 2**15)
+    return value.op == ew.Elementwise("cast", INT32) and np.can_cast(value.operands[0].dtype, _INT16)
 
 
 def _packed(w: Value, tile: RegisterTile) -> Value:
@@ -91,7 +112,12 @@ def _packed(w: Value, tile: RegisterTile) -> Value:
     if any(amount != 0 for amount in filling):
         w = emit(Pad((0,) * w.rank, filling), w, constant(0, w.dtype))
     w = emit(views.Reshape((*w.shape[:axis], panels, tile.panel, *w.shape[axis + 1 :])), w)
-    return views.move_axis(views.move_axis(w, -1, -2), axis + 1, -1)
+    w = views.move_axis(views.move_axis(w, -1, -2), axis + 1, -1)
+    if tile.channels > 1:
+        *leading, channels, _ = w.shape
+        pairs = emit(views.Reshape((*leading, channels // 2, 2, tile.panel)), w)
+        w = emit(views.Reshape((*leading, channels // 2, 2 * tile.panel)), views.move_axis(pairs, -1, -2))
+    return w
 
 
 def _transformed(w: Array, windows: list[Window], transforms: Transforms) -> Array:

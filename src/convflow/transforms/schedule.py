@@ -330,7 +330,7 @@ class Scheduler:
         if not self.is_cheap(x):
             self.store(x)
         shape, source, weights = op.infer(x).shape, self.lazy(x), [(self.dense(w), w.shape) for w in packed]
-        place, sums = fresh_place(x.dtype, shape), fresh_place(x.dtype, shape)
+        place, sums = (fresh_place(op.infer(x).dtype, shape) for _ in range(2))
         origins = list(dict.fromkeys([self.origin, *source.origins]))
         kernel = Contract(shape, [Store(place, sums)], origins, op, source.expr, source.shape, weights, sums)
         self.timeline.append(kernel, joinable=True)

@@ -95,17 +95,15 @@ def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
         a_zero and views.broadcast_to(by_rows(a_zero), a.shape),
         b_zero and views.broadcast_to(b_zero, b.shape),
     )
-    return quantization.integer_matmul(a, a_zero, b, b_zero)
+    return quantization.integer_product(a, a_zero, b, b_zero)
 
 
 @onnx_op("ConvInteger")
 def conv_integer(
     x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
-    return quantization.integer_conv(
-        *(x, x_zero and scalar(x_zero), w, w_zero and spread(w_zero, w, 0), attributes.get("group", 1)),
-        lambda x, w: apply("Conv", x, w, **attributes),
-    )
+    x_zero, w_zero = x_zero and scalar(x_zero), w_zero and spread(w_zero, w, 0)
+    return quantization.integer_product(x, x_zero, w, w_zero, lambda x, w: apply("Conv", x, w, **attributes))
 
 
 def requantize(sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
