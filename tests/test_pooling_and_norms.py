@@ -136,3 +136,17 @@ def test_a_batch_norm_leaves_one_addition_after_its_convolution(monkeypatch, cap
     run(model(nodes, feeds, constants, open_axes=[2]), feeds)
     typed, lowered = capsys.readouterr().err.split("lowered graph")
     assert (typed.count("Elementwise"), lowered.count("Elementwise")) == (3, 1)
+
+
+def test_adaptive_pools_with_open_sizes(guard_pages):
+    with cf.Graph() as graph:
+        x = cf.placeholder("float32", [2, 3, "h", "w"], name="x")
+        outputs = [cf.adaptive_avg_pool2d(x, (3, 4)), cf.adaptive_max_pool2d(x, (3, 4))]
+        outputs += cf.adaptive_max_pool2d(x, (3, 4), return_indices=True)
+    program = cf.compile(graph, outputs=outputs)
+    for sizes in ((6, 8), (7, 13), (2, 1)):
+        data = torch.tensor(normal(2, 3, *sizes))
+        maxima, indices = torch.nn.functional.adaptive_max_pool2d(data, (3, 4), return_indices=True)
+        expected = torch.nn.functional.adaptive_avg_pool2d(data, (3, 4)), maxima, maxima, indices
+        for actual, wanted in zip(run(program, {"x": data.numpy()}), expected, strict=True):
+            assert_same(actual, wanted.numpy())

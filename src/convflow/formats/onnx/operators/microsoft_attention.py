@@ -87,7 +87,8 @@ def self_attention(
     projected = matmul(widened_float(x), widened_float(weights))
     if bias is not None:
         projected = ew.add(projected, views.broadcast_to(widened_float(bias), projected.shape))
-    widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    widths: list[sizes.Dim] = [*qkv_hidden_sizes]
+    widths = widths or [weights.shape[1] // 3] * 3
     queries, *memory = (_by_head(part, num_heads) for part in views.split(projected, -1, widths))
     if past is not None:
         require(int(past.rank == 5), "the past ", past, " must be [2, batch, heads, length, features]")
