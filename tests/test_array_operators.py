@@ -174,6 +174,7 @@ def test_pythons_operators_and_numpys_methods():
                 x.reshape(6, -1),
                 x.transpose(1, 0, 2),
             ),
+            *(np.arctan(x), np.maximum(x, Y), np.sum(x, axis=0), np.var(x, ddof=1), x == X, x.flatten()),
             *(x.astype("float64"), x.clip(0, 1), (i > 0).any(), x / x.size, x[: x.shape[0] - 1]),
         ]
 

@@ -121,7 +121,7 @@ def test_expand_dims_with_constant_fed_and_computed_axes(shape, axis_dtype):
         np.testing.assert_array_equal(cf.expand_dims(data, place), np.expand_dims(data, place), strict=True)
         with cf.Graph():
             assert cf.expand_dims(cf.constant(data), np.array([[place]])).shape == np.expand_dims(data, place).shape
-    for place in (-rank - 2, rank + 1):
+    for place in (-rank - 2, rank + 1, np.iinfo(axis_dtype).min, np.iinfo(axis_dtype).max):
         message = f"axis {place} into a tensor with {rank} dimensions"
         with pytest.raises(cf.InputError, match=message):
             program.run({x: data, axis: [place]})
@@ -176,6 +176,7 @@ def test_new_and_dropped_axes_copy_nothing(fed_axis):
         ("cf.ExpandDims(graph.root, foreign, 0)", "another graph"),
         ("cf.ExpandDims(x, x, 0)", "scope first"),
         ("bool(x > 0)", "no value until"),
+        ("np.cbrt(x)", "NumPy's cbrt"),
         ("np.asarray(x)", "no value until"),
         ("range(x.shape[0])", "the size n has no value"),
         ("x[0, 0, 0]", "too many"),

@@ -19,10 +19,22 @@ from convflow.ir.graph import Node, Region, TensorInfo, Value
 if TYPE_CHECKING:
     from convflow.frontend.graph import Graph
 
+_STANDARD_NAMES = {
+    "absolute": "abs",
+    "power": "pow",
+    "rint": "round",
+    "invert": "bitwise_invert",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+}
+
 
 def _method(function: str) -> Callable[..., Any]:
     def method(self: Symbolic, *args: Any, **options: Any) -> Any:
-        return getattr(operators(), function)(self, *args, **options)
+        # NumPy's functions call these methods with `out=None` and `dtype=None`.
+        given = {"correction" if key == "ddof" else key: item for key, item in options.items() if item is not None}
+        return getattr(operators(), function)(self, *args, **given)
 
     return method
 
@@ -34,10 +46,15 @@ def _both_ways(function: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any,
 class Symbolic:
     """Whatever stands for a tensor of a graph. Python's operators on it add operations to that graph."""
 
-    __array_ufunc__ = None  # so that `array + output` comes here rather than to NumPy
-
     def _as_output(self) -> Output:
         raise NotImplementedError
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy comes here for `array + output`, and for `np.exp(output)`."""
+        name = _STANDARD_NAMES.get(ufunc.__name__, ufunc.__name__)
+        if method != "__call__" or options or name not in operators().__all__:
+            raise InputError(f"NumPy's {ufunc.__name__} cannot be used so in a graph; use convflow's operators")
+        return getattr(operators(), name)(*inputs)
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("subtract")
@@ -62,12 +79,10 @@ class Symbolic:
     astype, squeeze, clip = _method("astype"), _method("squeeze"), _method("clip")
     sum, prod, mean, max, min = map(_method, ("sum", "prod", "mean", "max", "min"))
     argmax, argmin, all, any = map(_method, ("argmax", "argmin", "all", "any"))
+    std, var = _method("std"), _method("var")
 
-    def std(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-        return operators().std(self, axis, correction=ddof, keepdims=keepdims)
-
-    def var(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-        return operators().var(self, axis, correction=ddof, keepdims=keepdims)
+    def flatten(self) -> Any:
+        return self.reshape(-1)
 
     def reshape(self, *shape: Any) -> Any:
         return operators().reshape(self, shape[0] if len(shape) == 1 else shape)

@@ -61,7 +61,7 @@ class TracedFloat(Deferred):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(float(self), dtype)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(ufunc, method)(*(float(x) if isinstance(x, TracedFloat) else x for x in inputs), **options)
 
     def __format__(self, spec: str) -> str:

@@ -36,7 +36,8 @@ def insert_axis(x: Value, axis: Value) -> Value:
     require(sizes.equal(count, 1), "the axis must be a tensor with a single value, but is ", axis)
     (place,) = sizes_from(views.reshape(axis, []))
     limits = f" into a tensor with {x.rank} dimensions; it must lie in [{-x.rank - 1}, {x.rank}]"
-    for in_range in (sizes.at_least(place, -x.rank - 1), sizes.at_least(x.rank, place)):
+    near = sizes.clamp(place, -x.rank - 2, x.rank + 1)  # so that comparing the extreme int64 cannot overflow
+    for in_range in (sizes.at_least(near, -x.rank - 1), sizes.at_least(x.rank, near)):
         require(in_range, "cannot insert axis ", place, limits)
     if isinstance(place, int):
         return views.expand_dims(x, [place])

@@ -21,8 +21,8 @@ def expand_dims(input: Tensor, axis: Any = 0, *, name: str | None = None) -> Any
     if isinstance(axis, tuple):
         return apply("ExpandDims", views.expand_dims, [tensor(input)], name, axes=optional_integers(axis, "axis"))
     place = tensor(axis)
-    if not is_integer(place.dtype):
-        raise InputError(f"the axis of ExpandDims must be an integer, but is of type {place.dtype}")
+    if not is_integer(place.dtype) or place.dtype == "uint64":
+        raise InputError(f"the axis of ExpandDims must be an integer that int64 holds, but is of type {place.dtype}")
     return apply("ExpandDims", insert_axis, [tensor(input), place], name)
 
 
