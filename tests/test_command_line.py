@@ -337,6 +337,9 @@ def test_bench_checks_answers(cli):
     save_network()
     ours, theirs = cli("bench m.onnx --seconds 0 --peers onnxruntime --json").json["engines"]
     assert (ours["name"], theirs["name"], theirs["agrees"]) == ("convflow", "onnxruntime", True)
+    cut = cli("bench m.onnx --outputs h --seconds 0 --peers onnxruntime --json").json["engines"][1]
+    assert cut["agrees"] is True
+    assert "inner tensor" in cli("bench m.onnx --inputs h --shape h=1,4,2 --seconds 0 --peers onnxruntime").out
     # With a seed of its own a node repeats itself, but each engine has its own generator.
     save(model([node("RandomUniformLike", "x", seed=1.0)], {"x": normal(9)}))
     result = cli("bench m.onnx --seconds 0 --peers onnxruntime")

@@ -174,6 +174,33 @@ def test_a_loop_collects_a_sequence_and_reads_it_back():
         assert_same_values(run(program, feeds), session(data).run(None, feeds))
 
 
+def test_a_loop_reads_a_sequence_that_started_empty():
+    later = graph([node("SequenceAt", "sofar last", "previous"), node("MatMul", "previous x", "a")], outputs="a")
+    first = graph([node("Identity", "x", "b")], outputs="b")
+    steps = [
+        node("Cast", "i", "begun", to=TensorProto.BOOL),
+        node("If", "begun", "power", then_branch=later, else_branch=first),
+        node("SequenceInsert", "sofar power", "more"),
+    ]
+    nodes = [
+        node("SequenceEmpty", "", "start"),
+        node("Loop", "n _ start", "all", body=loop_body(steps, [helper.make_value_info("sofar", SEQUENCE)], "more")),
+        node("ConcatFromSequence", "all", axis=-1, new_axis=1),
+    ]
+    feeds = {"x": normal(3, 3), "n": np.array(4)}
+    data = model(nodes, feeds, {"last": np.int64(-1)})
+    assert_same_values(run(data, feeds), session(data).run(None, feeds))
+
+
+def test_ngrams_of_strings_with_weights():
+    words = strings("a", "b", "a", "c", "b", "c", "a", "b").reshape(2, 4)
+    options = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1, "ngram_counts": [0, 2]}
+    options |= {"pool_strings": ["a", "b", "a", "b", "b", "c"], "ngram_indexes": [3, 0, 1, 2]}
+    for mode in ("TF", "IDF", "TFIDF"):
+        nodes = [node("TfIdfVectorizer", "x", mode=mode, weights=[0.5, 2.0, 3.0, 4.0], **options)]
+        assert_matches_onnxruntime(nodes, {"x": words})
+
+
 def test_a_sequence_that_grows_two_ways_keeps_both():
     nodes = [node("SequenceInsert", "s a", "y"), node("SequenceInsert", "s b", "z"), node("Identity", "s", "same")]
     feeds = {"s": [normal(1)], "a": normal(2), "b": normal(3)}

@@ -19,10 +19,11 @@ from convflow.cli.console import AsJson, note, print_json, print_table, progress
 from convflow.cli.job import Job, Texts, names_in, takes_job
 from convflow.cli.peers import PEERS, median_seconds
 from convflow.cli.samples import Shapes, with_samples
-from convflow.errors import InputError
+from convflow.errors import Error, InputError
 from convflow.formats.arrays import flattened, read_npz, write_npz
 from convflow.frontend.feeds import feed
 from convflow.frontend.options import check_options
+from convflow.frontend.saving import save
 from convflow.ir.dtypes import Array, is_narrow_float
 
 _PEER_SECONDS = 600  # to load and compile; some engines hang on models that they cannot run
@@ -55,11 +56,11 @@ def bench(
         narrow = job.precision != "float32" or any(is_narrow_float(array.dtype) for array in answers.values())
         tolerance = 1e-2 if narrow else 1e-4
     threads = check_options(job.threads).threads
-    request = {"model": job.path, "outputs": [info.name for info in program.outputs], "threads": threads}
+    request = {"outputs": [info.name for info in program.outputs], "threads": threads}
     engines: list[dict[str, Any]] = [{"name": "convflow", "version": convflow.__version__, "seconds": own_seconds}]
     for peer in chosen:
         with progress(f"timing {peer}"):
-            reply, theirs = _ask(request | {"peer": peer, "seconds": seconds}, given | arrays)
+            reply, theirs = _ask(job, request | {"peer": peer, "seconds": seconds}, arrays)
         if "error" not in reply:
             difference = _difference(answers, theirs)
             reply["difference"] = difference if math.isfinite(difference) else None
@@ -87,10 +88,25 @@ def _peers(asked: Texts) -> list[str]:
     return names
 
 
-def _ask(request: Mapping[str, Any], arrays: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Array]]:
+def _file_for_peers(job: Job, spare: Path) -> str:
+    """The model's own file where that will do, so that peers owe nothing to convflow's reading of it."""
+    own_inputs = {value.name for value in job.graph._source.region.inputs}
+    if not own_inputs.issuperset(job.input_names or ()):
+        raise InputError("other engines cannot be fed at an inner tensor")
+    if job.output_names is None:
+        return job.path
+    save(job.graph, spare, job.output_names)
+    return str(spare)
+
+
+def _ask(job: Job, request: dict[str, Any], arrays: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Array]]:
     with tempfile.TemporaryDirectory(prefix="convflow-") as name:
         folder = Path(name)
-        (folder / "request.json").write_text(json.dumps(request))
+        try:
+            model = _file_for_peers(job, folder / "model.onnx")
+        except Error as error:
+            return {"error": str(error)}, {}
+        (folder / "request.json").write_text(json.dumps(request | {"model": model}))
         with (folder / "inputs.npz").open("wb") as file:
             write_npz(file, flattened(arrays))
         command = [sys.executable, "-P", "-m", "convflow.cli.peers", name]

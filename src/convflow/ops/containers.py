@@ -29,11 +29,16 @@ def declare_elements(container: Value, outlines: set[Outline]) -> None:
     current().shared["elements", container] = outlines
 
 
-def declare_carried(carried: Sequence[Value], initial: Sequence[Value]) -> None:
-    """Say what a loop's inputs start as. Later trips may bring other sizes, so only the ranks are kept."""
-    for value, first in zip(carried, initial, strict=True):
-        if container_of(value.dtype):
-            declare_elements(value, {(None,) * len(outline) for outline in _outlines(first)})
+def held_ranks(values: Sequence[Value]) -> set[tuple[int, int]]:
+    """Pairs of a container's position among the values, and the rank of a tensor that it may hold."""
+    found = (pair for pair in enumerate(values) if container_of(pair[1].dtype))
+    return {(index, len(outline)) for index, value in found for outline in _outlines(value)}
+
+
+def declare_carried(carried: Sequence[Value], ranks: set[tuple[int, int]]) -> None:
+    """Say what a loop's inputs hold. Sizes may differ from trip to trip, so only the ranks are kept."""
+    for index, _ in ranks:
+        declare_elements(carried[index], {(None,) * rank for other, rank in ranks if other == index})
 
 
 def _outline(shape: Sequence[Dim]) -> Outline:
@@ -69,8 +74,9 @@ def _outlines(container: Value) -> set[Outline]:
 
 
 def _element_shape(container: Value) -> list[Dim | str]:
-    # An empty one has no rank; any will do, since reading it fails.
-    outlines = _outlines(container) or {(None,)}
+    outlines = _outlines(container)
+    if not outlines:
+        raise refuse(f"the {container_of(container.dtype)} is empty, so it has no tensor to read", kind=IndexRangeError)
     ranks = sorted({len(outline) for outline in outlines})
     if len(ranks) != 1:
         raise refuse(
@@ -151,7 +157,8 @@ def at(sequence: Value, position: Dim) -> Value:
 
 def sample(sequence: Value) -> Value:
     """A value with the type of its tensors, for finding the types of what is made from them."""
-    return host_call("sequence_at", [sequence, size_tensor(0)], _require_sequence(sequence), _element_shape(sequence))
+    shape = _element_shape(sequence) if _outlines(sequence) else ["length"]
+    return host_call("sequence_at", [sequence, size_tensor(0)], _require_sequence(sequence), shape)
 
 
 def insert(sequence: Value, tensor: Value, position: Dim | None = None) -> Value:

@@ -15,7 +15,7 @@ from convflow.ir.sizes import Dim, Shape, Size, Symbol
 from convflow.ops import views
 from convflow.ops.builder import SMALL_ELEMENTS, current, emit, refuse, same_dtype
 from convflow.ops.choices import UNDEFINED, Choice, Option, any_of, assume, both, decided, narrowed, options_of
-from convflow.ops.containers import declare_carried
+from convflow.ops.containers import declare_carried, held_ranks
 from convflow.ops.facts import Undetermined, demand, size_from
 from convflow.ops.joining import concat
 from convflow.ops.sources import constant, size_tensor
@@ -339,14 +339,16 @@ def while_loop(
         return initial
     builder = current()
     changing: set[tuple[int, int]] = set()
+    held = held_ranks(initial)
     while True:
         try:
             with builder.region() as region:
                 trip = builder.symbol("trip")
                 carried, symbols = _opened(initial, changing, "carried")
                 region.inputs = [Value(type) for type in carried]
-                declare_carried(region.inputs, initial)
+                declare_carried(region.inputs, held)
                 again, region.outputs = _one_trip(body, trip.size + peeled, region.inputs, stacked)
+                now_held = held_ranks(region.outputs[: len(initial)])
         except Error as error:
             if condition == 1:
                 raise
@@ -361,9 +363,9 @@ def while_loop(
             for axis in range(before.rank)
             if before.shape[axis] != after.shape[axis]
         }
-        if changed <= changing:
+        if changed <= changing and now_held <= held:
             break
-        changing |= changed
+        changing, held = changing | changed, held | now_held
     types, result_symbols = _opened(initial, changing, "n")
     bound, inner = list(result_symbols), {trip, *symbols, *_symbols_bound_in(region)}
 

@@ -105,5 +105,9 @@ def tf_idf_vectorizer(
     if mode == "IDF":
         counts = ew.minimum(counts, 1)
     if mode != "TF" and weights:
-        counts = ew.multiply(counts, constant(np.array(weights[:width]), FLOAT32))
+        if len(weights) != len(ngrams):
+            raise refuse(f"it has {len(ngrams)} n-grams, but {len(weights)} weights", kind=ModelError)
+        by_column = np.ones(width, FLOAT32)
+        by_column[list(ngram_indexes)] = weights
+        counts = ew.multiply(counts, constant(by_column))
     return views.reshape(counts, [*x.shape[:-1], width])
