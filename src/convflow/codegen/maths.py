@@ -24,22 +24,27 @@ class _Format(NamedTuple):
 _FORMATS = {32: _Format(23, 127, 7, 5, 9, 0.693359375), 64: _Format(52, 1023, 13, 11, 20, 0.6931471803691238)}
 _LN2_LOW = {32: math.log(2) - 0.693359375, 64: 1.9082149292705877e-10}
 
-# Weighted minimax fits of erf(x) / x in x^2 on [0, 1], and of log(erfc(x)) in x - 1 on [1, 4].
-_ERF_NEAR = (1.12837917, -0.376126258, 0.112835851, -0.0268538119, 0.00518832756, -0.000801019252, 7.85385769e-05)
-_ERF_FAR = (
-    -1.84960551,
-    -2.63896747,
-    -0.843107732,
-    -0.0415598788,
-    0.0100375646,
-    -0.00200134982,
-    0.000283564923,
-    -2.04338987e-05,
+# Weighted minimax fits of log2(erfc(x)) / x on [0, 4], and of (2^x - 1) / x on [-1/2, 1/2].
+_ERFC_SLOPE = (
+    -1.62790704,
+    -0.918447137,
+    -0.148284137,
+    0.0276670083,
+    0.000151450455,
+    -0.00231029047,
+    0.000853246485,
+    -0.000150783584,
+    1.09934899e-05,
 )
+_EXP2_SLOPE = (0.693147182, 0.240226492, 0.0555036739, 0.0096183084, 0.00133873976, 0.000153830784)
 
-_HALF_PI_HIGH = math.floor(math.pi / 2 * 2**24) / 2**24
-_HALF_PI_LOW = math.pi / 2 - _HALF_PI_HIGH + 6.123233995736766e-17
-_MAX_REDUCED_ANGLE = 2.0**22
+# Pi as a sum: of float32s for a fused multiply-add, and of float64s, the first short enough to multiply exactly.
+_PI_IN_FLOAT32 = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
+_PI_HIGH = math.floor(math.pi * 2**24) / 2**24
+_PI_IN_FLOAT64 = (_PI_HIGH, math.pi - _PI_HIGH + 1.2246467991473532e-16)
+_MAX_REDUCED_ANGLE = 2.0**18
+# Taylor's, from the cube on. The last term is raised so that the peak reaches 1 despite rounding.
+_SINE_SERIES = (*((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 6)), 2.5e-10)
 
 
 def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
@@ -56,7 +61,7 @@ def _clamp(x: Reg, low: float, high: float) -> Reg:
     return x.code.select(x > high, high, x)
 
 
-def _nearest(x: Reg, scale: float) -> tuple[Reg, Reg]:
+def _nearest(x: Reg, scale: Reg | float) -> tuple[Reg, Reg]:
     """`x * scale` rounded, as a float and as an integer: adding 1.5 * 2^p pushes the fraction out of the digits."""
     shift = x.code.constant(x.type, 1.5 * 2 ** _FORMATS[x.type.bits].fraction_bits)
     shifted, integer = x.code.multiply_add(x, scale, shift), x.type.holding("i")
@@ -161,36 +166,56 @@ def by_library(name: str, *operands: Reg) -> Reg:
 def erf(x: Reg) -> Reg:
     if x.type.bits == 64:
         return by_library("erf", x)
-    size = _clamp(abs(x), 0, 4)
-    exponent, fraction = _exp_parts(_polynomial(size - 1, _ERF_FAR))
-    far = 1 - (fraction + 1) * _power_of_two(exponent)
-    near = size * _polynomial(size * size, _ERF_NEAR)
-    return x.code.intrinsic("copysign", x.code.select(size >= 1, far, near), x)
+    # erfc - 1 = 2^n * (2^rest - 1) + (2^n - 1), which keeps its digits near zero, where n is 0.
+    code, size = x.code, x.code.select(abs(x) > 4, 4, abs(x))
+    slope = _polynomial(size, _ERFC_SLOPE)
+    rounded, exponent = _nearest(size, slope)
+    rest, scale = code.multiply_add(size, slope, -rounded), _power_of_two(exponent)
+    return copysign(code.multiply_add(scale * rest, _polynomial(rest, _EXP2_SLOPE), scale - 1), x)
 
 
-def _sine(name: str, x: Reg, quarter_turns: int) -> Reg:
-    if x.type.bits == 64:
-        return by_library(name, x)
-    code, wide = x.code, x.to(F64)
-    rounded, quadrant = _nearest(wide, 2 / math.pi)
-    angle = code.multiply_add(rounded, -_HALF_PI_LOW, code.multiply_add(rounded, -_HALF_PI_HIGH, wide)).to(F32)
-    quadrant, square = quadrant.to(I32) + quarter_turns, angle * angle
-    odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)])
-    even = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
-    value = code.select((quadrant & 1).eq(0), code.multiply_add(angle * square, odd, angle), even)
-    result = Variable((value.bits_as(quadrant.type) ^ ((quadrant & 2) << 30)).bits_as(x.type))
+def _without_half_turns(size: Reg, turns: Reg) -> Reg:
+    """`size - turns * pi`, with the digits that cancelling would lose."""
+    fused = size.code.target.name != "generic"
+    angle, turns = (size, turns) if fused else (size.to(F64), turns.to(F64))
+    for part in _PI_IN_FLOAT32 if fused else _PI_IN_FLOAT64:
+        angle = size.code.multiply_add(turns, -part, angle)
+    return angle.to(F32)
+
+
+def _small_sine(angle: Reg) -> Reg:
+    square = angle * angle
+    return angle.code.multiply_add(angle * square, _polynomial(square, _SINE_SERIES), angle)
+
+
+def _periodic(name: str, x: Reg, value: Reg, flips: Reg) -> Reg:
+    """From the `value` for `abs(x)`, negated where `flips` is odd. The library takes over for huge angles."""
+    code, sign = x.code, flips << 31
+    if name != "cos":
+        sign = sign ^ x.bits_as(sign.type) ^ abs(x).bits_as(sign.type)
+    result = Variable((value.bits_as(sign.type) ^ sign).bits_as(x.type))
     huge = abs(x) > _MAX_REDUCED_ANGLE
     with code.when(huge.any()):
-        result.value = code.select(huge, by_library(name, x), result.value)
+        exact = by_library("sin", x) / by_library("cos", x) if name == "tan" else by_library(name, x)
+        result.value = code.select(huge, exact, result.value)
     return result.value
 
 
+def _sine(name: str, x: Reg) -> Reg:
+    """Whole half turns only change the sign, and leave an angle within about pi / 2 of a zero."""
+    if x.type.bits == 64:
+        return by_library(name, x)
+    turns, count = _nearest(abs(x) + math.pi / 2 if name == "cos" else abs(x), 1 / math.pi)
+    angle = _without_half_turns(abs(x), turns - 0.5 if name == "cos" else turns)
+    return _periodic(name, x, _clamp(_small_sine(angle), -1, 1), count)
+
+
 def sin(x: Reg) -> Reg:
-    return _sine("sin", x, 0)
+    return _sine("sin", x)
 
 
 def cos(x: Reg) -> Reg:
-    return _sine("cos", x, 1)
+    return _sine("cos", x)
 
 
 def power(x: Reg, y: Reg) -> Reg:
@@ -214,7 +239,13 @@ def _sqrt(x: Reg) -> Reg:
 
 
 def tan(x: Reg) -> Reg:
-    return sin(x) / cos(x)
+    if x.type.bits == 64:
+        return sin(x) / cos(x)
+    quarters, count = _nearest(abs(x), 2 / math.pi)
+    angle = _without_half_turns(abs(x), quarters * 0.5)
+    sine, even = _small_sine(angle), (count & 1).eq(0)
+    cosine = _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
+    return _periodic("tan", x, x.code.select(even, sine, cosine) / x.code.select(even, cosine, sine), count)
 
 
 def atan2(y: Reg, x: Reg) -> Reg:
