@@ -219,6 +219,52 @@ def test_run_async_reports_results_and_errors(data):
     assert "missing input" in calls.get(timeout=60)[2]
 
 
+def test_terminate_ends_a_run_that_has_started():
+    info = helper.make_tensor_value_info
+    carried = [info("trip", TensorProto.INT64, []), info("going", TensorProto.BOOL, []), info("v", 1, [2, 1, 3])]
+    body = graph([node("Identity", "going", "again"), node("Cos", "v", "next")], carried, "again next")
+    data = model([node("Loop", "trips _ x", body=body)], {"x": X, "trips": 1})
+    session, options, calls = stand_in.InferenceSession(data), stand_in.RunOptions(), queue.Queue()
+    session.run_async(None, {"x": X, "trips": 10**10}, lambda *arguments: calls.put(arguments), None, options)
+    with pytest.raises(queue.Empty):
+        calls.get(timeout=0.2)
+    options.terminate = True
+    assert "terminate flag" in calls.get(timeout=60)[2]
+    assert_same(session.run(None, {"x": X, "trips": 1})[0], np.cos(X))
+
+
+@both
+def test_sequences_optionals_and_strings(ort):
+    tensor = helper.make_tensor_type_proto(TensorProto.FLOAT, [2])
+    sequence, optional = helper.make_sequence_type_proto(tensor), helper.make_optional_type_proto(tensor)
+    text, flag = (
+        helper.make_tensor_type_proto(*kind) for kind in ((TensorProto.STRING, ["n"]), (TensorProto.BOOL, []))
+    )
+    nodes = [
+        node("SequenceErase", "items", "rest"),
+        node("OptionalHasElement", "maybe", "has"),
+        node("Identity", "words"),
+    ]
+    inputs = map(helper.make_value_info, ["items", "maybe", "words"], [sequence, optional, text])
+    outputs = map(helper.make_value_info, ["rest", "has", "y"], [sequence, flag, text])
+    body = helper.make_graph(nodes, "graph", list(inputs), list(outputs))
+    proto = helper.make_model(body, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+    session, a = ort.InferenceSession(proto.SerializeToString()), normal(2)
+    kinds = [entry.type for entry in (*session.get_inputs(), session.get_outputs()[0])]
+    assert kinds == ["seq(tensor(float))", "optional(tensor(float))", "tensor(string)", "seq(tensor(float))"]
+    rest, has, words = session.run(None, {"items": [a, -a], "words": np.array(["to", "语"])})
+    assert ([item.tolist() for item in rest], has.tolist(), words.tolist()) == ([a.tolist()], False, ["to", "语"])
+    assert session.run(["has"], {"items": [a, a], "maybe": a, "words": ["x"]})[0]
+
+
+def test_the_ort_format_is_refused_by_name(data, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(data, options)
+    with pytest.raises(cf.ModelError, match=r"own \.ort format"):
+        stand_in.InferenceSession(tmp_path / "model.ort")
+
+
 def test_a_seed_repeats_the_series_of_random_numbers(monkeypatch):
     monkeypatch.setattr(stand_in.environment, "_seed", None)
     data = model([node("RandomNormalLike", "x")], {"x": X})

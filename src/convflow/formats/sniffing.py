@@ -13,5 +13,7 @@ _SIGNATURES = {
 def impostor(data: bytes) -> str | None:
     if not data:
         return "empty; download or export it again"
+    if data[4:8] == b"ORTM":
+        return "in ONNX Runtime's own .ort format; give the .onnx file that it was made from"
     start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     return next((verdict for signature, verdict in _SIGNATURES.items() if start.startswith(signature)), None)

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from convflow.onnxruntime.environment import CPU_PROVIDER, Providers, check_prov
 from convflow.onnxruntime.exceptions import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, translated
 from convflow.onnxruntime.options import RunOptions, SessionOptions
 from convflow.onnxruntime.values import OrtValue, contents
+from convflow.runtime.runner import on_pause
 
 Names = Sequence[str] | None
 
@@ -70,8 +72,6 @@ class InferenceSession:
         self._metadata = metadata_from(interface["metadata"])
         self._output_names = [output.name for output in self._outputs]
         self._input_names = frozenset(entry.name for entry in self._inputs)
-        optional = (entry.name for entry in self._inputs if entry.type.startswith("optional"))
-        self._defaults = dict.fromkeys(optional) | self._replacements
 
     def _program_for(self, initializers: Iterable[str], outputs: tuple[str, ...] | None) -> Program:
         """Initializers are constants unless they are fed, so each set of fed ones has a program of its own."""
@@ -87,22 +87,26 @@ class InferenceSession:
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """The outputs named, or all of them for None."""
-        program = self._program
-        if run_options is not None or self._defaults or not self._input_names.issuperset(input_feed):
+        program, watch = self._program, None
+        if run_options is not None or self._replacements or not self._input_names.issuperset(input_feed):
             program = self._choose_program(output_names, input_feed, run_options)
-            input_feed = {**self._defaults, **input_feed}
+            input_feed = {**self._replacements, **input_feed}
+        if run_options is not None:
+            _stop_if_asked(run_options)
+            watch = on_pause.set(partial(_stop_if_asked, run_options))
         try:
             results = program.run(input_feed, self._seeds.getrandbits(63) if self._seeds else None)
         except Error as error:
-            raise translated(error, InvalidArgument) from None
+            raise translated(error, Fail if isinstance(error, Fail) else InvalidArgument) from None
+        finally:
+            if watch:
+                on_pause.reset(watch)
         try:
             return [results[name] for name in output_names or self._output_names]
         except KeyError:
             raise self._unknown_output(output_names) from None
 
     def _choose_program(self, output_names: Names, feed: Mapping[str, Any], options: RunOptions | None) -> Program:
-        if options is not None and options.terminate:
-            raise Fail("the run was not started, because the terminate flag of its RunOptions is set")
         overrides = set(feed) - self._input_names
         if unknown := overrides.difference(entry.name for entry in self._overridable):
             takes = ", ".join(repr(entry.name) for entry in self._inputs) or "no inputs"
@@ -182,6 +186,11 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """No trace file is written, so its name is empty. `convflow profile` makes one."""
         return ""
+
+
+def _stop_if_asked(options: RunOptions) -> None:
+    if options.terminate:
+        raise Fail("the run was stopped, because the terminate flag of its RunOptions is set")
 
 
 def _write_model(path: Path, data: bytes) -> None:

@@ -2,7 +2,8 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 from convflow import errors
 from convflow.errors import Error, LimitError
@@ -24,6 +25,10 @@ def _address_of(array: Array) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except (TypeError, ValueError):
         return array.ctypes.data
+
+
+on_pause: ContextVar[Callable[[], None]] = ContextVar("on_pause", default=lambda: None)
+"""Called whenever the walker comes back to Python. It may raise, to end the run."""
 
 
 class Runner:
@@ -70,6 +75,7 @@ class Runner:
         deadline = None if timeout is None else time.monotonic() + timeout
         while status := self._walk(self._table, registers, arena.arguments):
             self._serve(Status(status), arena, heap, timings)
+            on_pause.get()()
             if deadline is not None and time.monotonic() > deadline:
                 raise LimitError(f"the run took longer than its timeout of {timeout} seconds")
         results = [
