@@ -26,6 +26,11 @@ CASES = [
     (7, "DepthToSpace", [normal(2, 8, 3, 5)], {"blocksize": 2}),
     (7, "SpaceToDepth", [normal(2, 2, 6, 9)], {"blocksize": 3}),
     (7, "Selu", [X], {}),
+    (7, "ImageScaler", [normal(2, 3, 4, 5)], {"scale": 0.5, "bias": [1.0, 2.0, 3.0]}),
+    (7, "Affine", [X], {"alpha": 0.5, "beta": 2.0}),
+    (7, "ScaledTanh", [X], {"alpha": 0.5, "beta": 2.0}),
+    (7, "ParametricSoftplus", [X], {"alpha": 0.5, "beta": 2.0}),
+    (9, "DynamicSlice", [X, ints(1), ints(-1), ints(2)], {}),
     (8, "Mean", [X, normal(19), normal(4, 1)], {}),
     (9, "Shrink", [X], {"bias": 0.25}),
     (9, "Sign", [WHOLE], {}),
@@ -53,7 +58,7 @@ def test_against_onnxruntime(opset, op_type, operands, attributes):
 @pytest.mark.parametrize(
     ("op_type", "operands", "attributes", "cause"),
     [
-        ("Gemm", [X, X], {}, "two matrices"),
+        ("Gemm", [X, X], {}, "one matrix"),
         ("Gemm", [normal(2, 3), normal(3, 4), normal(3)], {}, "cannot broadcast"),
         ("Tile", [X, ints(1, -1, 1)], {}, "negative"),
         ("DepthToSpace", [normal(1, 6, 2, 2)], {"blocksize": 2}, "multiple of 4"),
@@ -127,3 +132,8 @@ def test_dropout_in_training():
     assert_same(result, 4 * feeds["x"] * kept)
     seeded = [node("Dropout", "x ratio training", seed=5)]
     assert_same(draw(seeded, feeds, seed=1)[0], draw(seeded, feeds, seed=2)[0], 0)
+
+
+def test_an_empty_tensor_may_start_a_join():
+    feeds = {"x": normal(2, 3)}
+    assert_matches_onnxruntime([node("Concat", "start x", axis=0)], feeds, {"start": normal(0, 0)})

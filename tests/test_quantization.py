@@ -92,6 +92,12 @@ CONSTANTS = {
     "zero": np.uint8(120),
     "nibbles": codes(19, 3, 8),
     "scales": normal(19 * 3),
+    "projection": codes(40, 48, dtype=np.int8) // 2,
+    "projection_bias": normal(48),
+    "small": np.float32(0.002),
+    "lengths": np.int32([5, 3]),
+    "table": codes(30, 16),
+    "gain": codes(16),
     "zero_nibbles": codes(19 * 2),
 }
 
@@ -104,6 +110,16 @@ CONSTANTS = {
         (contrib("QGemm", "x scale zero b b_scale b_zero", transA=1, alpha=0.5), codes(40, 5)),
         (contrib("MatMulNBits", "x nibbles scales", K=40, N=19, block_size=16, bits=4), normal(2, 5, 40)),
         (contrib("MatMulNBits", "x nibbles scales zero_nibbles", K=40, N=19, block_size=16, bits=4), normal(5, 40)),
+        (contrib("QAttention", "x projection projection_bias scale small lengths zero", num_heads=2), codes(2, 5, 40)),
+        (
+            node(
+                "QEmbedLayerNormalization",
+                "x x table table table gain gain _" + " scale" * 5 + " zero" * 5,
+                "y ends",
+                domain="com.microsoft",
+            ),
+            np.int32([[1, 29, 4], [0, 7, 7]]),
+        ),
         (contrib("QLinearGlobalAveragePool", "x scale zero scale zero", channels_last=1), codes(2, 5, 3, 9)),
     ],
     ids=lambda item: getattr(item, "op_type", ""),

@@ -152,13 +152,13 @@ def gemm(
     transB: int = 0,  # noqa: N803
 ) -> Value:
     dtype = same_dtype(a, b, c or a)
-    if a.rank != 2 or b.rank != 2:
-        raise refuse("expected two matrices, but got ", a, " and ", b)
+    if a.rank < 1 or b.rank != 2:
+        raise refuse("expected vectors and one matrix, but got ", a, " and ", b)
 
     def scaled(x: Value, factor: float) -> Value:
         return ew.multiply(x if is_float(dtype) or (alpha, beta) == (1, 1) else ew.cast(x, FLOAT64), factor)
 
-    a, b = (views.transpose(x, (1, 0) if swapped else (0, 1)) for x, swapped in ((a, transA), (b, transB)))
+    a, b = (views.move_axis(x, -1, -2) if swapped and x.rank > 1 else x for x, swapped in ((a, transA), (b, transB)))
     result = scaled(matmul(ew.widened(a), ew.widened(b)), alpha)
     if c is not None and beta != 0:
         result = ew.add(result, views.broadcast_to(scaled(ew.widened(c), beta), result.shape))

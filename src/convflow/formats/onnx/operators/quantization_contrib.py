@@ -1,10 +1,18 @@
 """The quantised operators that ONNX Runtime's quantiser and optimiser write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from convflow.errors import ModelError, UnsupportedError
-from convflow.formats.onnx.operators.quantization import matmul_integer, qlinear_conv, requantize, scalar, spread
+from convflow.formats.onnx.operators.microsoft_attention import embed, self_attention
+from convflow.formats.onnx.operators.quantization import (
+    dequantize_linear,
+    matmul_integer,
+    qlinear_conv,
+    requantize,
+    scalar,
+    spread,
+)
 from convflow.formats.onnx.registry import OnnxNode, apply, onnx_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, DType
@@ -147,6 +155,47 @@ def matmul_to_float(
 def dynamic_matmul(a: Value, b: Value, b_scale: Value, b_zero: Zero = None, bias: Value | None = None) -> Value:
     a, a_scale, a_zero = quantization.quantize_dynamically(a)
     return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@onnx_op("QAttention", domain=_DOMAIN)
+def attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    scale_of_x: Value,
+    scale_of_weights: Value,
+    mask: Value | None = None,
+    x_zero: Zero = None,
+    weights_zero: Zero = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000,
+    scale: float = 0,
+    unidirectional: int = 0,
+) -> Sequence[Value]:
+    results = self_attention(
+        *(_real(x, scale_of_x, x_zero), dequantize_linear(weights, scale_of_weights, weights_zero), bias, mask, past),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    return [ew.cast(result, bias.dtype) for result in results]
+
+
+@onnx_op("QEmbedLayerNormalization", domain=_DOMAIN)
+def embed_quantized(
+    words: Value, segments: Value | None, *rest: Value | None, epsilon: float = 1e-12
+) -> Sequence[Value]:
+    """`rest` is three tables, a gain and a shift; the mask; then the scales and the zero points of those five."""
+    if len(rest) != 16:
+        raise refuse(f"it needs 18 inputs, but has {len(rest) + 2}", kind=ModelError)
+    triples = zip(rest[:5], rest[6:11], rest[11:], strict=True)
+    word_table, position_table, segment_table, gain, shift = (
+        x and scale and _real(x, scale, zero) for x, scale, zero in triples
+    )
+    return embed(words, segments, word_table, position_table, segment_table, gain, shift, rest[5], epsilon=epsilon)[:2]
 
 
 def _unpacked(packed: Value, bits: int, count: Dim) -> Value:
