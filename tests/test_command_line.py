@@ -205,11 +205,11 @@ def test_a_photograph_is_turned_upright_and_deep_grey_is_kept(cli):
     [(["n", "f"], [[1.5, 2], [3, 4], [5, 6]]), (["n", 2, "t"], [[[1.5, 3, 5], [2, 4, 6]]])],
 )
 def test_a_spreadsheet(cli, tmp_path, shape, expected):
-    (tmp_path / "a.csv").write_text("day;a;b\r\nMo;1,5;2\r\nDi;3;4\r\nMi;5;6\r\n", encoding="utf-8-sig")
+    (tmp_path / "a.csv").write_text("PK;a;b\r\nMo;1,5;2\r\nDi;3;4\r\nMi;5;6\r\n")
     save_identity(shape)
     y, said = fed(cli, "a.csv")
     assert y.tolist() == expected
-    assert "left out column 'day'" in said
+    assert "left out column 'PK'" in said
 
 
 @pytest.mark.parametrize(

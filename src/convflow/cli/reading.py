@@ -20,7 +20,7 @@ from convflow.ir.graph import TensorInfo
 
 _SIGNATURES = {
     "npy": (b"\x93NUMPY",),
-    "npz": (b"PK",),
+    "npz": (b"PK\x03\x04", b"PK\x05\x06"),
     "audio": (b"RIFF", b"RIFX", b"RF64", b"fLaC", b"OggS"),
     "image": (b"\x89PNG", b"\xff\xd8\xff"),
 }

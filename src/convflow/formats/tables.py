@@ -124,7 +124,8 @@ class _Reader:
         self.options, self.remarks = options, list[str]()
         stated = re.match(r'"?sep=(.)"?\s*[\r\n]', text, re.IGNORECASE)
         self.delimiter = stated[1] if stated else _find_delimiter(text, options.decimal)
-        self.rows = [row for row in _rows(text, self.delimiter) if row.line > max(options.skip_rows, bool(stated))]
+        self.skipped = max(options.skip_rows, int(bool(stated)))
+        self.rows = [row for row in _rows(text, self.delimiter) if row.line > self.skipped]
 
     def table(self) -> Table:
         patterns = Counter(row.numeric for row in self.rows if row.numeric)
@@ -141,8 +142,9 @@ class _Reader:
             widest = max(headings, key=lambda row: sum(bool(row[column]) for column in columns))
             names = ", ".join(widest[column] or str(column + 1) for column in columns[:_NAMED_COLUMNS])
             self.remarks.append(f"read {names}{', ...' * (len(columns) > _NAMED_COLUMNS)} from line {rows[0].line} on")
-        if len(columns) == 1 and (gaps := rows[-1].line - rows[0].line + 1 - len(rows)):
-            self.remarks.append(f"passed over {gaps} lines between the numbers; write NaN where a value is missing")
+        above = headings[-1].line if headings else self.skipped
+        if len(columns) == 1 and (gaps := rows[-1].line - above - len(rows)):
+            self.remarks.append(f"passed over {gaps} lines without a number; write NaN where a value is missing")
         return Table(self.values(rows, columns), self.remarks)
 
     def is_spoilt(self, index: int, below: _Row, usual: frozenset[int]) -> bool:
