@@ -306,3 +306,57 @@ def test_what_cannot_be_saved_is_refused_and_leaves_the_old_file(path):
     with pytest.raises(cf.InputError, match="cannot write"):
         cf.save(graph, path.parent, x)
     assert [entry.read_bytes() for entry in path.parent.iterdir()] == [b"old"]
+
+
+# The public operators
+
+OPERATORS = {
+    "pooling": lambda x: [
+        cf.avg_pool1d(x, 3, 2, 1, ceil_mode=True),
+        *cf.max_pool1d(x, 2, return_indices=True),
+        cf.adaptive_avg_pool1d(x, 3),
+        cf.lp_pool1d(x, 2, 2),
+    ],
+    "normalisation": lambda x: [cf.layer_norm(x, [7]), cf.group_norm(x, 2), cf.normalize(x), cf.log_softmax(x, axis=1)],
+    "convolution": lambda x: [
+        cf.conv_transpose1d(x, normal(4, 2, 3), stride=2, padding=1, output_padding=1),
+        cf.conv1d(x, normal(4, 1, 3), padding="causal", dilation=2, groups=4),
+        cf.conv2d(x[:, None], normal(2, 1, 2, 2), stride=(1, 2)),
+    ],
+    "arranging": lambda x: [
+        cf.pad(x, (2, 1), mode="reflect"),
+        cf.roll(x, 3, axis=2),
+        cf.tile(x, (2, 1, 1)),
+        cf.repeat(x, 2, axis=0),
+        cf.tril(x),
+        cf.stack([x, cf.flip(x)]),
+        cf.diff(x),
+    ],
+    "sizes from data": lambda x: [
+        x[x > 0],
+        *cf.nonzero(x > 1),
+        *cf.unique_counts(cf.round(x)),
+        cf.searchsorted(cf.sort(cf.reshape(x, (-1,))), x[0, 0]),
+    ],
+    "products": lambda x: [
+        x @ x.mT,
+        cf.tensordot(x, x, axes=3),
+        cf.cumulative_prod(x, axis=0),
+        cf.signbit(x),
+        x // 0.3,
+    ],
+}
+
+
+@pytest.mark.parametrize("build", OPERATORS.values(), ids=OPERATORS)
+def test_public_operators(build, path):
+    with cf.Graph() as graph:
+        outputs = build(cf.placeholder("float32", ["n", 4, 7], name="x"))
+    assert_saved(graph, outputs, path, [normal(1, 4, 7)], [normal(3, 4, 7)])
+
+
+def test_branches_of_different_rank_inside(path):
+    with cf.Graph() as graph:
+        x, p = cf.placeholder("float32", ["n", 3], name="x"), cf.placeholder("bool", [], name="p")
+        y = cf.reshape(cf.sum(cf.cond(p, lambda: x[None], lambda: x), axis=0), (-1,))
+    assert_saved(graph, y, path, [normal(2, 3), True], [normal(2, 3), False])

@@ -33,14 +33,14 @@ class OpType(Enum):
 # A name's place in its list is its `op_num`, which users may have stored: add names only at the end.
 _BINARY = """add subtract multiply divide floor_divide remainder pow maximum minimum equal not_equal less less_equal
     greater greater_equal logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor bitwise_left_shift
-    bitwise_right_shift atan2 copysign hypot logaddexp"""
+    bitwise_right_shift atan2 copysign hypot logaddexp nextafter"""
 _LISTED = {
     OpType.SCALAR: _BINARY,
     OpType.PAIRWISE: _BINARY,
     OpType.BROADCAST: _BINARY,
     OpType.TRANSFORM: """abs negative positive sign square sqrt reciprocal exp expm1 log log1p log2 log10 sin cos tan
         asin acos atan sinh cosh tanh asinh acosh atanh floor ceil round trunc isnan isinf isfinite logical_not
-        bitwise_invert relu sigmoid clip pow softmax log_softmax cumulative_sum cumulative_prod""",
+        bitwise_invert relu sigmoid clip pow softmax log_softmax cumulative_sum cumulative_prod signbit""",
     OpType.REDUCE: "sum prod mean max min all any count_nonzero",
     OpType.INDEX_REDUCE: "argmax argmin",
     OpType.REDUCE3: "dot euclidean_distance manhattan_distance cosine_similarity",
