@@ -41,7 +41,7 @@ def _specialized(graph: Graph, names: list[str]) -> tuple["Cut", Region]:
 
     cut = Cut(graph._source, {}, [*map(graph._tensor, names)])
     try:
-        return cut, cut.specialize({})
+        return cut, cut.specialize({}, makes_variants=False)
     except FactsNeeded as needed:
         raise UnsupportedError(f"this graph cannot be saved: {'; '.join(map(_remedy, needed.facts))}") from None
 

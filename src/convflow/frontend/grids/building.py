@@ -4,7 +4,6 @@ import math
 
 from convflow.frontend import pipeline
 from convflow.frontend.grids.outline import Number, Open, Outline, View
-from convflow.frontend.options import CodeOptions
 from convflow.ir.dtypes import INT64
 from convflow.ir.executable import Executable
 from convflow.ir.graph import Origin, Region, TensorType, Value
@@ -16,6 +15,7 @@ from convflow.ops.builder import Builder, current, emit
 from convflow.ops.expansion import expanded
 from convflow.ops.facts import ReadSizes
 from convflow.ops.memory import CallerMemory, StridedArray
+from convflow.target import CodeOptions
 from convflow.transforms.rewrites import RULES
 
 

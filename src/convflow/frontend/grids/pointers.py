@@ -142,7 +142,7 @@ class GridPointers:
 
         operand = y
         if name == "pow" and scalar in _SIMPLE_EXPONENTS and is_float(function.dtype):
-            function = function._replace(family=OpType.TRANSFORM, extra_args=(float(scalar),))  # type: ignore[arg-type]
+            function = function._replace(family=OpType.TRANSFORM, extra_args=(float(scalar),))
         elif scalar is not None:
             operand = _number_as(scalar, function.dtype)
         self.dtype, self.scalar, self.extra_args = x.dtype, scalar, extra_args

@@ -15,7 +15,7 @@ def excerpt(
     data: bytes, path: Path | None, outputs: Sequence[str], describe: Callable[[str], onnx.ValueInfoProto | None]
 ) -> onnx.ModelProto:
     """The part that the outputs need. `describe` finds an output's type where the file does not give it."""
-    model = onnx.ModelProto.FromString(data)
+    model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     graph = model.graph
     graph.name = graph.name or "graph"
     declared = {entry.name: entry for entry in (*graph.output, *graph.input)}

@@ -21,7 +21,7 @@ def write_function(name: str, operands: Sequence[Tensor], source: DType, result:
     if name == "where":
         return operands[0].choose(*(x.to(INT32) if source == BOOL else x for x in operands[1:])).to(carrier(result))
     if name in ("shift_left", "shift_right"):
-        found = _shift(*(x.to(INT64) for x in operands), left=name == "shift_left", signed=source.kind == "i")  # type: ignore[call-arg]
+        found = _shift(operands[0].to(INT64), operands[1].to(INT64), name == "shift_left", source.kind == "i")
     elif name in _RULES:
         working = INT32 if source == BOOL else _UINT64 if source == _UINT64 and name in _ORDERED else carrier(source)
         found = _RULES[name](*(x.to(working) for x in operands))
