@@ -189,7 +189,7 @@ def test_a_variable_made_outside_a_graph():
     assert v.assign_add(1).tolist() == (v * 1).tolist() == [2, 3]
     with cf.Graph() as graph:
         doubled = v.assign(v * 2)
-    assert values(cf.compile(graph, outputs=[doubled])) == [v.numpy().tolist()] == [[4, 6]]
+    assert values(cf.compile(graph, outputs=[doubled, v])) == [v.numpy().tolist()] * 2 == [[4, 6]] * 2
 
 
 def test_runs_that_write_variables_take_turns():
@@ -229,3 +229,17 @@ def test_an_error_on_a_late_trip_is_reported():
     with pytest.raises(cf.InputError, match="index 5000 is out of range"):
         program.run({"table": np.arange(5000), "n": 6000})
     assert values(program, table=np.arange(5000), n=5000) == [sum(range(5000))]
+
+
+def test_branches_loops_and_variables_under_jit():
+    calls = cf.Variable(0)
+
+    @cf.jit
+    def halve_until_small(x):
+        calls.assign_add(1)
+        x = cf.cond(x.shape[0] > 2, lambda: x[1:], lambda: x)
+        return cf.while_loop(lambda x: cf.max(x) > 1, lambda x: x / 2, x)
+
+    assert halve_until_small(X).tolist() == [0.5, 0.75]
+    assert halve_until_small(X[:2]).tolist() == [0.5, 1]
+    assert calls.numpy() == 2

@@ -1,5 +1,8 @@
 """If, Loop and Scan, against ONNX Runtime."""
 
+import importlib.util
+from pathlib import Path
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -190,3 +193,23 @@ def test_a_rank_that_a_consumer_rules_out_is_forgotten():
     assert_same(run(program, {"x": X[:, :1]})[1], np.exp(X[:, 0]))
     with pytest.raises(cf.InputError, match="permutation"):
         run(program, {"x": X})
+
+
+def test_a_trip_number_declared_as_a_vector():
+    inputs = [declare("i", ints(0)), declare("go", [True])]
+    body = graph([node("Gather", "x i", "row"), node("Identity", "go", "again")], inputs, "again row")
+    assert_matches_onnxruntime([node("Loop", "n p", body=body)], {"n": ints(2), "p": [True], "x": X})
+
+
+def test_silero_vad_is_one_program():
+    spec = importlib.util.find_spec("silero_vad")
+    if spec is None:
+        pytest.skip("the silero-vad package is not installed")
+    data = (Path(spec.origin).parent / "data" / "silero_vad.onnx").read_bytes()
+    program, peer = cf.compile(cf.load(data)), session(data)
+    compiled = cf.compilations()
+    for batch, length, rate in ((1, 576, 16000), (3, 600, 16000), (2, 288, 8000)):
+        feeds = {"input": normal(batch, length) / 9, "state": normal(2, batch, 128) / 9, "sr": np.array(rate)}
+        for actual, expected in zip(run(program, feeds), peer.run(None, feeds), strict=True):
+            assert_same(actual, expected, 1e-4)
+    assert cf.compilations() == compiled

@@ -14,6 +14,7 @@ from convflow.frontend.feeds import feed
 from convflow.frontend.graph import Graph
 from convflow.frontend.options import check_options
 from convflow.frontend.outputs import Symbolic
+from convflow.frontend.variable import Variable
 from convflow.frontend.variants import Variants
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import TensorInfo
@@ -136,7 +137,7 @@ def _seed(seed: int | None) -> int:
 
 def _name(tensor: object, graph: Graph, argument: str) -> str:
     if isinstance(tensor, Symbolic):
-        output = tensor._as_output()
+        output = tensor._reference(graph) if isinstance(tensor, Variable) else tensor._as_output()
         graph._require_visible(output, argument)
         return output.name
     if not isinstance(tensor, str):

@@ -165,6 +165,8 @@ class Region:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    declared_ranks: dict[Value, int] = field(default_factory=dict)
+    """Of the inputs of a source graph's region, where its author gave them."""
 
     def captures(self) -> list[Value]:
         own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}

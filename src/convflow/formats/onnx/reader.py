@@ -104,7 +104,10 @@ class _Reader:
         own.update((p.values.name, Value.of(self.dense(p), name=p.values.name)) for p in graph.sparse_initializer)
         inputs = [own.setdefault(proto.name, Value(name=proto.name)) for proto in graph.input if proto.name not in own]
         nodes = self.nodes(graph.node, scope)
-        return Region(inputs, _in_order(nodes), [_lookup(scope, proto.name, "an output") for proto in graph.output])
+        outputs = [_lookup(scope, proto.name, "an output") for proto in graph.output]
+        types = {own[proto.name]: proto.type.tensor_type for proto in graph.input}
+        ranks = {value: len(type.shape.dim) for value, type in types.items() if type.HasField("shape")}
+        return Region(inputs, _in_order(nodes), outputs, declared_ranks=ranks)
 
     def nodes(self, protos: Sequence[onnx.NodeProto], scope: ChainMap[str, Value]) -> list[Node]:
         own = scope.maps[0]

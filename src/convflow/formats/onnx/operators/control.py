@@ -35,7 +35,10 @@ def loop(count: Value | None = None, predicate: Value | None = None, *initial: V
         return 1 if limit is None else sizes.less(trips, limit)
 
     def trip(number: Dim, carried: Sequence[Value]) -> tuple[Dim, Sequence[Value]]:
-        again, *results = expand_region(body, [size_tensor(number), constant(True, BOOL), *carried])
+        # Older exporters declare these two as vectors of one element.
+        given = zip((size_tensor(number), constant(True, BOOL)), body.inputs, strict=False)
+        counters = [views.reshape(x, [1] * body.declared_ranks.get(formal, 0)) for x, formal in given]
+        again, *results = expand_region(body, [*counters, *carried])
         if isinstance(again, Choice):
             (again,) = control.for_each_option(again, lambda flag: [views.reshape(flag, [])], apart=False)
         return within_limit(number + 1) * control.condition_of(again), results
