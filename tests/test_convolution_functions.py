@@ -60,16 +60,19 @@ def calls(draw, spoiled):
             draw(st.sampled_from([x, w])).insert(0, 1)
         else:
             shape = x if what == "x" else w
-            shape[draw(st.integers(0, len(shape) - 1))] = draw(st.integers(what == "w", 4))
+            axis = draw(st.integers(0, len(shape) - 1))
+            shape[axis] = draw(st.integers(int(what == "w" or axis == 0), 4))
     return f"conv{'_transpose' * transposed}{axes}d", (x, w, bias), options
 
 
 def outcome(name, shapes, options):
     arrays = [None if shape is None else normal(*shape) for shape in shapes]
     try:
-        return arrays, in_torch(name, *arrays, **options)
+        expected = in_torch(name, *arrays, **options)
     except (RuntimeError, TypeError):
         return arrays, None
+    # PyTorch lets an empty batch have an empty spatial axis in its result, which it refuses for any other.
+    return arrays, None if 0 in expected.shape[2 - len(shapes[1]) :] else expected
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -77,7 +80,7 @@ def outcome(name, shapes, options):
 def test_values_match_pytorch(call):
     name, _, options = call
     arrays, expected = outcome(*call)
-    if expected is None or 0 in expected.shape[2:]:
+    if expected is None:
         with pytest.raises(cf.InputError):
             getattr(cf, name)(*arrays, **options)
     else:

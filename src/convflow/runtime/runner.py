@@ -22,7 +22,7 @@ _COUNTER, _POOL, _SEED, _TIMINGS = map(int, (Register.COUNTER, Register.POOL, Re
 def _address_of(array: Array) -> int:
     """The buffer protocol is several times quicker than `.ctypes`, but needs a writable array of a plain type."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
 
