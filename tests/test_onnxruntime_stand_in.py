@@ -78,6 +78,15 @@ def test_run(data, names, more):
         assert_same(actual, expected)
 
 
+def test_feeds_like_the_last_are_still_checked(data):
+    session = stand_in.InferenceSession(data)
+    for x in (X, X, X[::-1], np.broadcast_to(X[0], X.shape), X.astype(">f4"), X.astype(np.float64)):
+        assert_same(session.run(["n"], FEEDS | {"x": x})[0], -x.astype(np.float32) - 1)
+    for _ in range(2):
+        with pytest.raises(cf.InputError, match="has the shape"):
+            session.run(None, FEEDS | {"x": X.T.copy()})
+
+
 @both
 def test_an_override_lasts_one_run(ort, data):
     session = ort.InferenceSession(data)

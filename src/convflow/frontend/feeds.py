@@ -1,6 +1,7 @@
 """From what users pass in to arrays that generated code may read."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -54,6 +55,24 @@ def feed(data: Any, info: TensorInfo) -> Array:
             )
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def feeder(info: TensorInfo) -> Callable[[Any], Array]:
+    """`feed` for one input. It skips the checks for an array like the last that passed, as streams send."""
+    dtype = None if info.container or info.dtype == STRING else info.dtype
+    accepted: tuple[int, ...] | None = None
+
+    def feed_again(data: Any) -> Array:
+        nonlocal accepted
+        if type(data) is np.ndarray and data.dtype is dtype and data.shape == accepted:
+            flags = data.flags
+            if flags.c_contiguous and flags.aligned:
+                return data
+        array = feed(data, info)
+        accepted = array.shape
+        return array
+
+    return feed_again
 
 
 def _boxed(data: Any, info: TensorInfo) -> Array:

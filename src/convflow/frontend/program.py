@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import random
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.frontend.feeds import feed
+from convflow.frontend.feeds import feeder
 from convflow.frontend.graph import Graph
 from convflow.frontend.options import check_options
 from convflow.frontend.outputs import Symbolic
@@ -48,6 +49,7 @@ class Program:
     def __init__(self, variants: Variants) -> None:
         self._variants = variants
         self._inputs = variants.root.inputs
+        self._feeders = [(info.name, feeder(info)) for info in self._inputs]
         self._output_names = [info.name for info in variants.root.outputs]
         self._input_names = {info.name for info in self._inputs}
         # Port 0 of an operation goes by the operation's name too. Spare feeds join these once they are checked.
@@ -106,7 +108,7 @@ class Program:
         if self._optional:
             inputs = self._optional | dict(inputs)
         try:
-            return [feed(inputs[info.name], info) for info in self._inputs]
+            return [feed(inputs[name]) for name, feed in self._feeders]
         except KeyError:
             missing = ", ".join(
                 f"{info.name!r} ({info.describe()})" for info in self._inputs if info.name not in inputs
@@ -127,9 +129,14 @@ class Program:
         return renamed
 
 
+_fresh_seeds = random.Random()  # cheaper than asking the system on every run
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_fresh_seeds.seed)
+
+
 def _seed(seed: int | None) -> int:
     if seed is None:
-        return int.from_bytes(os.urandom(8), signed=True)
+        return _fresh_seeds.getrandbits(63)
     if not isinstance(seed, numbers.Integral):
         raise InputError(f"seed must be an integer or None, but is {seed!r}")
     return (int(seed) + 2**63) % 2**64 - 2**63
