@@ -1,11 +1,13 @@
 """`cf.save`: the file is valid, and ONNX Runtime gets from it what convflow gets from the graph."""
 
+import itertools
 import random
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import test_switch_merge as switching
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import piper
@@ -218,6 +220,22 @@ def test_switch_and_merge(path):
         inner = cf.switch(outer.output_true, q)
         merged = cf.merge([-outer.output_false, inner.output_false[1:] + 10, inner.output_true * 2])
     assert_saved(graph, list(merged), path, *([[1, 2, 3], p, q] for p in (False, True) for q in (False, True)))
+
+
+@given(switching.programs())
+def test_random_switches_against_dead_tokens(tmp_path_factory, steps):
+    graph, tensors = switching.build(steps)
+    with graph:
+        watched = [cf.merge([tensor, cf.constant([-1.0])])[0] for tensor in tensors]
+    cf.save(graph, path := tmp_path_factory.getbasetemp() / "switches.onnx", watched)
+    peer, x = opened(path), np.float32([2, 4, 7])
+    for flags in itertools.product((False, True), repeat=3):
+        given = {"x:0": x} | {f"{name}:0": np.array(flag) for name, flag in zip(switching.FLAGS, flags, strict=True)}
+        results = peer.run(None, {entry.name: given[entry.name] for entry in peer.get_inputs()})
+        expected = [
+            [-1] if isinstance(token, set) else token.tolist() for token in switching.interpret(steps, x, flags)
+        ]
+        assert [result.tolist() for result in results] == expected
 
 
 def test_a_dead_output_fails_the_run(path):
