@@ -11,8 +11,9 @@ from typing import Any, Generic, TypeVar
 
 from convflow.codegen.builder import Index
 from convflow.ir import sizes
+from convflow.ir.plan import Contract
 from convflow.ir.sizes import Dim, Shape, nominal
-from convflow.ops.contraction import Contraction, Lanes
+from convflow.ops.contraction import Contraction, Lanes, plausible_sizes
 from convflow.ops.convolution import Window
 from convflow.ops.winograd import Winograd
 from convflow.target import Target
@@ -131,7 +132,31 @@ def _staged_axis(window: Window, outputs: int, unit: int, transform: Winograd | 
     return min(options, key=lambda axis: axis.segments * axis.segment_length(outputs))
 
 
-def choose_blocking(op: Contraction, source_shape: Shape, itemsize: int, target: Target) -> Blocking:
+def operator_of(kernel: Contract) -> Contraction:
+    assert isinstance(kernel.op, Contraction)
+    return kernel.op
+
+
+def chained_blocking(first: Contract, second: Contract, target: Target) -> tuple[Blocking, Blocking]:
+    """The same few rows for both, and nothing else cut. Groups change slowest, so that their weights stay cached."""
+    windows, length = operator_of(second).windows, sizes.maximum(first.shape[-1], 1)
+    rank, height = len(windows), math.lcm(*(operator_of(kernel).tile.rows for kernel in (first, second)))
+    rows = sizes.clamp(target.l2_bytes // 8 // length // height * height, height, 96)
+    positions = [*[1] * (rank - 1), _even_share(windows[-1].size, rows, height)]
+    axes = tuple(StagedAxis.of(Staging.WHOLE, window, 1, None) for window in windows)
+    order = (*range(rank, len(second.shape)), *range(rank))
+
+    def blocking(kernel: Contract, channels: Dim, outputs: Dim) -> Blocking:
+        groups = [1] * (len(kernel.shape) - rank - 1)
+        return Blocking(
+            (*positions, *groups, sizes.round_up(outputs, operator_of(kernel).tile.panel)), order, channels, axes
+        )
+
+    return blocking(first, first.source_shape[-1], length), blocking(second, length, second.shape[-1])
+
+
+def choose_blocking(kernel: Contract, target: Target) -> Blocking:
+    op, source_shape, itemsize = operator_of(kernel), kernel.source_shape, kernel.source.dtype.itemsize
     registers, windows = op.tile, op.windows
     groups, all_channels = source_shape[len(windows) : -1], source_shape[-1]
     transforms = op.transforms or (None,) * len(windows)
@@ -168,9 +193,11 @@ def choose_blocking(op: Contraction, source_shape: Shape, itemsize: int, target:
     count = min(
         int(_CACHE_SHARE * quarter / position_elements), max(wanted, min(_LEAST_TASK_PRODUCTS // products, 4096))
     )
-    positions = _position_tile(
-        windows, max(count // math.prod(per_row), 4 * registers.rows), per_row, units, registers.rows
+    rows = max(count // math.prod(per_row), 4 * registers.rows)
+    plausible = tuple(
+        replace(window, size=size) for window, size in zip(windows, plausible_sizes(windows), strict=True)
     )
+    positions, likely = (_position_tile(each, rows, per_row, units, registers.rows) for each in (windows, plausible))
 
     # Where positions give too few tasks, outputs are cut finer; each cut stages the input again.
     tiles = sizes.product(sizes.ceil_divide(w.size, step) for w, step in zip(windows, positions, strict=True))
@@ -184,7 +211,7 @@ def choose_blocking(op: Contraction, source_shape: Shape, itemsize: int, target:
     order = list(range(len(tile)))
     if nominal(all_channels * op.outputs * sizes.product(groups)) * taps > 2 * quarter:
         order = [*order[len(windows) :], *order[: len(windows)]]  # weights that outgrow L2 change slowest
-    axes = map(_staged_axis, windows, map(nominal, positions), units, transforms)
+    axes = map(_staged_axis, windows, map(nominal, likely), units, transforms)
     return Blocking(tile, tuple(order), channels, tuple(axes))
 
 

@@ -8,9 +8,9 @@ loops therefore see no borders, strides or layouts, and are compiled once for al
 import math
 from collections.abc import Sequence
 
-from convflow.codegen.blocking import Staging
+from convflow.codegen.blocking import Staging, choose_blocking, operator_of
 from convflow.codegen.builder import BOOL, I64, Index, Reg, Variable
-from convflow.codegen.kernel import Address, Launch, count_tasks
+from convflow.codegen.kernel import Address, KernelCode, Launch, count_tasks
 from convflow.codegen.multiply import UNROLL, Depth, Multiplication, multiply_function
 from convflow.codegen.winograd import Pass, input_transform, output_transform
 from convflow.codegen.workspace import Workspace, dense_strides
@@ -24,8 +24,8 @@ from convflow.target import Target
 
 
 def emit_contraction(kernel: Contract, target: Target) -> Launch:
-    space = Workspace(kernel, target)
-    code = space.code
+    code, blocking = KernelCode(target), choose_blocking(kernel, target)
+    space = Workspace(kernel, code, blocking, code.box(kernel.shape, blocking.tile, blocking.order))
     channels, block = code.size(kernel.source_shape[-1]), code.size(space.blocking.channels)
     fast = _Winograd(space) if space.op.transforms else None
     direct = Variable(code.constant(BOOL, True) if fast is None else ~fast.pays())
@@ -38,7 +38,7 @@ def emit_contraction(kernel: Contract, target: Target) -> Launch:
             space.stage(first, count)
             for directly in code.either(direct.value) if fast else [True]:
                 if fast is None or directly:
-                    _multiply_directly(space, first, count)
+                    multiply_directly(space, first, count)
                 else:
                     spoiled.value |= fast.multiply(first, count)
         # The transforms spread a NaN or an infinity over their whole tile, so such a task is done again.
@@ -46,9 +46,13 @@ def emit_contraction(kernel: Contract, target: Target) -> Launch:
             done()
         direct.value = code.constant(BOOL, True)
     space.finish()
-    taps = math.prod(window.taps for window in space.op.windows)
-    flops = 2 * taps * sizes.product([*kernel.shape, kernel.source_shape[-1]])
-    return code.launch("contract", count_tasks(kernel.shape, space.blocking.tile), flops, space.scratch_bytes)
+    return code.launch("contract", count_tasks(kernel.shape, blocking.tile), count_flops(kernel))
+
+
+def count_flops(kernel: Contract) -> Dim:
+    """As if done directly."""
+    taps = math.prod(window.taps for window in operator_of(kernel).windows)
+    return 2 * taps * sizes.product([*kernel.shape, kernel.source_shape[-1]])
 
 
 def _panel(space: Workspace, operand: int, indices: Sequence[Index], first_channel: Index) -> Reg:
@@ -67,7 +71,7 @@ def _multiply(space: Workspace, dense: bool, depth: Dim) -> Reg:
     return space.code.argument(multiply_function(space.code.target, space.element, space.total, space.registers, kind))
 
 
-def _multiply_directly(space: Workspace, first_channel: Index, channels: Index) -> None:
+def multiply_directly(space: Workspace, first_channel: Index, channels: Index) -> None:
     code, element, panel, rank = space.code, space.element, space.registers.panel, space.rank
     # With few channels, the last axis's taps join them in the innermost loop.
     last, all_channels = space.blocking.axes[-1], space.kernel.source_shape[-1]
@@ -142,7 +146,7 @@ class _Winograd:
         """Planes are an odd number of cache lines apart, so that they fall into different cache sets."""
         line = ALIGNMENT // 4
         stride = sizes.round_up(elements, 2 * line) + line
-        return self.space.carve(4 * planes * stride), self.code.argument(stride)
+        return self.code.carve(4 * planes * stride), self.code.argument(stride)
 
     def pays(self) -> Reg:
         """With few tiles, the larger weights cost more than the fewer products save."""

@@ -7,10 +7,10 @@ are 0 or 1, so one compiled kernel serves every launch that differs only in them
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from convflow.codegen.builder import I64, POINTER, Code, Function, Index, Reg, Type
+from convflow.codegen.builder import I8, I64, POINTER, Code, Function, Index, Reg, Type
 from convflow.codegen.formats import memory_type
 from convflow.ir import sizes
-from convflow.ir.executable import Argument
+from convflow.ir.executable import ALIGNMENT, Argument
 from convflow.ir.expressions import Buffer, Expr, Load, Strided, parts
 from convflow.ir.graph import Origin
 from convflow.ir.sizes import Dim
@@ -86,6 +86,14 @@ class KernelCode(Code):
         super().__init__(target, [POINTER, I64, POINTER])
         self.words, self.task, self.scratch = self.parameters
         self._arguments: list[LaunchArgument] = []
+        self._scratch_bytes: Dim = 0
+
+    def carve(self, size: Dim) -> Reg:
+        """Bytes of the thread's scratch memory."""
+        with self.at_entry():
+            start = self.scratch.at(self.size(self._scratch_bytes), I8)
+        self._scratch_bytes += sizes.round_up(size, ALIGNMENT)
+        return start
 
     def argument(self, source: LaunchArgument) -> Reg:
         self._arguments.append(source)
@@ -136,8 +144,8 @@ class KernelCode(Code):
             self.value(I64, f"atomicrmw or {self.words}, {self.index(message)} seq_cst")
         self.leave()
 
-    def launch(self, family: str, tasks: Dim, flops: Dim, scratch_bytes: Dim = 0) -> Launch:
-        return Launch(self.finish(family), self._arguments, tasks, flops, scratch_bytes)
+    def launch(self, family: str, tasks: Dim, flops: Dim) -> Launch:
+        return Launch(self.finish(family), self._arguments, tasks, flops, self._scratch_bytes)
 
 
 def count_tasks(shape: Sequence[Dim], tile: Sequence[Dim]) -> Dim:

@@ -4,18 +4,20 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
+from convflow.codegen.chain import emit_chain
 from convflow.codegen.contraction import emit_contraction
 from convflow.codegen.kernel import Address, Launch, LaunchArgument
 from convflow.codegen.loops import emit_loops
 from convflow.codegen.sorting import emit_sort
 from convflow.ir.expressions import Buffer, Expr
 from convflow.ir.graph import Origin
-from convflow.ir.plan import Contract, Kernel, Loops, Sort, Store
+from convflow.ir.plan import Chain, Contract, Kernel, Loops, Sort, Store
 from convflow.target import Target
 
 EMITTERS: dict[type[Kernel], Callable[[Any, Target], Launch]] = {
     Loops: emit_loops,
     Contract: emit_contraction,
+    Chain: emit_chain,
     Sort: emit_sort,
 }
 
@@ -55,9 +57,8 @@ def _form_of(kernel: Kernel) -> tuple[Hashable, list[Buffer | Origin]]:
                 expressions.append((type(item), *map(form, vars(item).values())))
                 numbers[item] = len(numbers)
             return Expr, numbers[item]
-        if isinstance(item, Store):
-            return tuple(map(form, vars(item).values()))
+        if isinstance(item, Store | Kernel):
+            return type(item).__name__, *(form(value) for name, value in vars(item).items() if name != "origins")
         return tuple(map(form, item)) if isinstance(item, list | tuple) else item
 
-    fields = tuple(form(value) for name, value in vars(kernel).items() if name != "origins")
-    return (type(kernel).__name__, fields, tuple(expressions)), list(particulars)
+    return (form(kernel), tuple(expressions)), list(particulars)

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from convflow.codegen.builder import I8
+from convflow.codegen.builder import Reg
 from convflow.codegen.kernel import KernelCode, Launch, count_tasks
 from convflow.codegen.nest import Walk, emit_nest
 from convflow.codegen.transposing import emit_map
 from convflow.ir import sizes
 from convflow.ir.dtypes import is_float
-from convflow.ir.executable import ALIGNMENT
 from convflow.ir.expressions import Affine, Apply, Expr, Load, Reduction, Strided, loads, parts, restride
 from convflow.ir.plan import Loops, Store
 from convflow.ir.sizes import Dim, Shape, nominal
@@ -46,9 +45,7 @@ def emit_loops(kernel: Loops, target: Target) -> Launch:
         boxes = [start // code.size(tile[a]) if a in kernel.reduced else start for a, start in enumerate(box.starts)]
         cursors |= {s.place: corners[s.place].moved(enumerate(boxes)) for s in kernel.stores if s.per_row}
     has_tail = vector_axis is None or any(box[vector_axis] % lanes != 0 for box in (shape, piece or shape))
-    terms = _worth_keeping(found) if kernel.reduced == (vector_axis,) else []
-    row_bytes = sizes.round_up(8 * shape[kernel.reduced[0]], 2 * ALIGNMENT) if terms else 0
-    stashes = {term: code.scratch.at(code.size(index * row_bytes), I8) for index, term in enumerate(terms)}
+    stashes = stashes_for(code, found, shape[kernel.reduced[0]]) if kernel.reduced == (vector_axis,) else {}
     walk = Walk(extents, order, vector_axis, lanes, has_tail, kernel.reduced, stashes)
     if kernel.reduced or kernel.serial:
         emit_nest(code, kernel.stores, cursors, walk)
@@ -57,18 +54,19 @@ def emit_loops(kernel: Loops, target: Target) -> Launch:
     tasks = count_tasks([shape[axis] for axis in split], [tile[axis] for axis in split])
     count = sizes.product(shape)
     tasks = sizes.minimum(count, 1) if kernel.serial else tasks
-    return code.launch("loops", tasks, count * len(arithmetic), len(terms) * row_bytes)
+    return code.launch("loops", tasks, count * len(arithmetic))
 
 
-def _worth_keeping(found: list[Expr]) -> list[Expr]:
-    """Costly terms of a reduction that something else uses too, such as a softmax's powers."""
+def stashes_for(code: KernelCode, found: list[Expr], length: Dim) -> dict[Expr, Reg]:
+    """Room for the costly terms of a reduction that something else uses too, such as a softmax's powers."""
     terms = dict.fromkeys(part.args[0] for part in found if isinstance(part, Reduction) and not part.running)
     reused = {arg for part in found if isinstance(part, Apply) for arg in part.args}
 
     def is_costly(term: Expr) -> bool:
         return any(isinstance(part, Apply) and FUNCTIONS[part.function].cost > 10 for part in parts(term))
 
-    return [term for term in terms if term in reused and is_float(term.dtype) and is_costly(term)]
+    kept = (term for term in terms if term in reused and is_float(term.dtype) and is_costly(term))
+    return {term: code.carve(8 * (length + code.target.lanes(4))) for term in kept}
 
 
 def _roots(kernel: Loops) -> list[Expr]:

@@ -39,7 +39,8 @@ def emit_sort(kernel: Sort, target: Target) -> Launch:
             result.store(heap.read(0)[1], row * count + last)
             heap.sink(heap.read(last), 0, last)
     tasks = sizes.ceil_divide(rows, rows_per_task) * sizes.minimum(wanted, 1)
-    return code.launch("sort", tasks, rows * kernel.length, sizes.round_up(16 * wanted, 64))
+    code.carve(16 * wanted)  # the heap, which is all of the scratch memory
+    return code.launch("sort", tasks, rows * kernel.length)
 
 
 def _ordered(value: Reg) -> Reg:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from convflow.codegen.blocking import MAX_OUTPUTS, StagedAxis, Staging, choose_blocking
+from convflow.codegen.blocking import MAX_OUTPUTS, Blocking, StagedAxis, Staging, operator_of
 from convflow.codegen.builder import BOOL, I8, I64, Index, Reg, Type, Variable
 from convflow.codegen.formats import memory_type
-from convflow.codegen.kernel import Cursor, Cursors, KernelCode
+from convflow.codegen.kernel import Box, Cursor, Cursors, KernelCode
 from convflow.codegen.nest import Walk
 from convflow.codegen.prefetching import HEAD_WORDS, WishList
 from convflow.codegen.transposing import emit_map
@@ -17,8 +17,7 @@ from convflow.ir.executable import ALIGNMENT
 from convflow.ir.expressions import Affine, Buffer, Expr, load, loads
 from convflow.ir.plan import Contract, Store
 from convflow.ir.sizes import Dim, Shape, nominal
-from convflow.ops.contraction import Contraction, Lanes
-from convflow.target import Target
+from convflow.ops.contraction import Lanes, plausible_sizes
 
 
 def dense_strides(extents: Sequence[Index], innermost: Index) -> tuple[list[Index], Index]:
@@ -31,17 +30,20 @@ def dense_strides(extents: Sequence[Index], innermost: Index) -> tuple[list[Inde
 
 
 class Workspace:
-    """`positions` are the box's extents, rounded up to whole vectors or tiles, and `lengths` the staged segments'."""
+    """`positions` are the box's extents, rounded up to whole vectors or tiles, and `lengths` the staged segments'.
 
-    def __init__(self, kernel: Contract, target: Target) -> None:
-        assert isinstance(kernel.op, Contraction)
-        self.kernel, self.op, self.registers = kernel, kernel.op, kernel.op.tile
+    `staged` is given where the input is in scratch memory already.
+    """
+
+    def __init__(
+        self, kernel: Contract, code: KernelCode, blocking: Blocking, box: Box, staged: Cursor | None = None
+    ) -> None:
+        self.kernel, self.op = kernel, operator_of(kernel)
+        self.registers = self.op.tile
         self.rank, self.across = len(self.op.windows), self.registers.across
         self.element, self.itemsize = memory_type(kernel.source.dtype), kernel.source.dtype.itemsize
         self.total = memory_type(kernel.sums.dtype)
-        self.blocking = blocking = choose_blocking(self.op, kernel.source_shape, self.itemsize, target)
-        self.code = code = KernelCode(target)
-        self.box = code.box(kernel.shape, blocking.tile, blocking.order)
+        self.code, self.blocking, self.box = code, blocking, box
         self.axes = [axis.converted(code.size) for axis in blocking.axes]
         self.positions = [
             (extent + (axis.unit - 1)) // axis.unit * axis.unit
@@ -49,7 +51,6 @@ class Workspace:
         ]
         self.lengths = [axis.segment_length(count) for axis, count in zip(self.axes, self.positions, strict=True)]
         self.row_unit = self.registers.lanes if self.across is Lanes.POSITIONS else 1
-        self.scratch_bytes: Dim = 0
 
         width = sizes.product(blocking.tile[self.rank : -1])
         self.pitch = blocking.channels * width
@@ -60,12 +61,14 @@ class Workspace:
         pairs = zip(blocking.axes, blocking.tile, strict=False)
         most_staged = sizes.product(axis.segments * axis.segment_length(count) for axis, count in pairs)
         most_rows = sizes.product(blocking.tile[: self.rank]) + self.registers.rows * self.row_unit
-        self.row_table, self.tap_table = self.carve(8 * most_rows), self.carve(8 * sum(blocking.most_taps))
+        self.row_table, self.tap_table = code.carve(8 * most_rows), code.carve(8 * sum(blocking.most_taps))
         spans = [axis.segments * length for axis, length in zip(self.axes, self.lengths, strict=True)]
-        self.staged, self.staged_size = self._layout(self.element, spans, self.pitch, most_staged)
+        self.staged, self.staged_size = (
+            (staged, 0) if staged else self._layout(self.element, spans, self.pitch, most_staged)
+        )
         self.sums, _ = self._layout(self.total, self.positions, width * blocking.tile[-1], most_rows)
 
-        self.sources = code.cursors([kernel.source])
+        self.sources = {} if staged else code.cursors([kernel.source])
         roots = [expr for store in kernel.stores for expr in (store.place, store.value)]
         outside = code.cursors(roots, without=kernel.sums)
         self.operands = {leaf: cursor.moved(enumerate(self.box.starts)) for leaf, cursor in outside.items()}
@@ -75,12 +78,7 @@ class Workspace:
         ]
         pairs = zip(blocking.axes[:-1], blocking.tile, strict=False)
         lines = sizes.product(count * axis.stride + axis.covered_taps * axis.dilation for axis, count in pairs)
-        self.wish_list = self.carve(8 * (HEAD_WORDS + 2 * lines * (len(self.sources) + len(self.operands))))
-
-    def carve(self, size: Dim) -> Reg:
-        start = self.code.scratch.at(self.code.size(self.scratch_bytes), I8)
-        self.scratch_bytes += sizes.round_up(size, ALIGNMENT)
-        return start
+        self.wish_list = code.carve(8 * (HEAD_WORDS + 2 * lines * (len(self.sources) + len(self.operands))))
 
     def _layout(self, element: Type, extents: Sequence[Index], pitch: Dim, plane: Dim) -> tuple[Cursor, Index]:
         """Room for `plane` positions of `pitch` elements, over the kernel's axes, and how much of it is in use."""
@@ -88,7 +86,7 @@ class Workspace:
         strides, size = dense_strides(extents, 1 if self.across is Lanes.POSITIONS else code.size(pitch))
         channel_stride = {Lanes.OUTPUTS: 1, Lanes.GROUPS: sizes.product(groups), Lanes.POSITIONS: plane}[self.across]
         strides += [*[int(self.across is Lanes.GROUPS)] * len(groups), code.size(channel_stride)]
-        cursor = Cursor(self.carve(plane * pitch * (element.bits // 8)), element, tuple(strides))
+        cursor = Cursor(code.carve(plane * pitch * (element.bits // 8)), element, tuple(strides))
         return cursor, code.size(plane * pitch) if self.across is Lanes.POSITIONS else size
 
     def list_wishes(self) -> None:
@@ -147,7 +145,7 @@ class Workspace:
 
     def _map(self, stores: Sequence[Store], cursors: Cursors, extents: Sequence[Index], shape: Shape) -> None:
         """Vectors run along the axis that is dense in scratch memory, unless that is very short."""
-        plausible = [nominal(size) for size in shape]
+        plausible = [*plausible_sizes(self.op.windows), *map(nominal, shape[self.rank :])]
         plausible[self.rank : -1] = [nominal(size) for size in self.blocking.tile[self.rank : -1]]
         along = {Lanes.OUTPUTS: len(shape) - 1, Lanes.GROUPS: self.rank, Lanes.POSITIONS: self.rank - 1}[self.across]
         if plausible[along] < 4:

@@ -72,6 +72,20 @@ class Contract(Kernel):
 
 
 @dataclass(eq=False)
+class Chain(Kernel):
+    """`second`, whose source is `between`: an expression of the sums of `first` that may reduce along its last axis."""
+
+    first: Contract
+    between: Expr
+    second: Contract
+
+    def reads(self) -> list[Buffer]:
+        inner = {self.first.sums.buffer, *(load.buffer for load in loads(self.second.source))}
+        found = [*self.first.reads(), *(load.buffer for load in loads(self.between)), *self.second.reads()]
+        return [buffer for buffer in found if buffer not in inner]
+
+
+@dataclass(eq=False)
 class Sort(Kernel):
     """Its one store gets, for each dense row of `length` elements in `source`, the positions of the first in order."""
 

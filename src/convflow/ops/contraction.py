@@ -9,7 +9,7 @@ import numpy as np
 
 from convflow.ir.dtypes import FLOAT32, INT32, Array, DType, is_integer
 from convflow.ir.graph import TensorType, Value
-from convflow.ir.sizes import Dim
+from convflow.ir.sizes import Dim, nominal
 from convflow.ops.base import Primitive, ints
 from convflow.ops.convolution import Conv, Window
 from convflow.ops.winograd import Winograd
@@ -40,6 +40,14 @@ class RegisterTile:
     def panel(self) -> int:
         """How many weights lie side by side: of as many outputs or, across groups, of as many groups."""
         return self.columns * (1 if self.across is Lanes.POSITIONS else self.lanes)
+
+
+def plausible_sizes(windows: Sequence[Window]) -> list[int]:
+    """For choices that affect only speed. An open batch is taken to be 1, and a sequence to be long."""
+    batched = len(windows) > 1 and windows[0].span == windows[0].stride == 1
+    least = 240 if len(windows) - batched == 1 else 7
+    found = [window.size if isinstance(window.size, int) else max(nominal(window.size), least) for window in windows]
+    return [1, *found[1:]] if batched and not isinstance(windows[0].size, int) else found
 
 
 def _sum_dtype(dtype: DType, tile: RegisterTile) -> DType:

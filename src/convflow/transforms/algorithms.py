@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from convflow.ir.sizes import Shape, nominal
-from convflow.ops.contraction import Lanes, RegisterTile, longest_sum
+from convflow.ops.contraction import Lanes, RegisterTile, longest_sum, plausible_sizes
 from convflow.ops.convolution import Window
 from convflow.ops.winograd import POINT_COUNTS, Winograd
 from convflow.target import Target
@@ -36,7 +36,7 @@ class Layer:
     @staticmethod
     def of(windows: list[Window], weights: Shape) -> "Layer":
         *groups, outputs, channels, _ = (max(nominal(size), 1) for size in weights)
-        sizes = tuple(max(nominal(window.size), 1) for window in windows)
+        sizes = tuple(max(size, 1) for size in plausible_sizes(windows))
         return Layer(tuple(windows), sizes, math.prod(groups), outputs, channels)
 
     @property

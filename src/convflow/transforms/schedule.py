@@ -50,6 +50,7 @@ from convflow.ops.reductions import Reduce, Scan, identity_of
 from convflow.ops.sorting import ArgSort
 from convflow.ops.sources import Iota
 from convflow.ops.views import View
+from convflow.transforms.chaining import chain_products
 from convflow.transforms.fusion import Timeline, clashes, remove_dead_stores
 from convflow.transforms.lazy import Lazy, fresh_place
 from convflow.transforms.scalars import merge_scalar_kernels
@@ -76,6 +77,8 @@ def schedule(region: Region) -> Plan:
     remove_dead_stores(plan.steps, borrowed | {buffer for buffer, _ in plan.outputs})
     if not borrowed and merge_scalar_kernels(plan.steps):
         remove_dead_stores(plan.steps, {buffer for buffer, _ in plan.outputs})
+    if not borrowed:
+        chain_products(plan.steps, {buffer for buffer, _ in plan.outputs})
     return plan
 
 

@@ -1,0 +1,41 @@
+"""The kernel for two matrix products with work along the rows between them, as in attention.
+
+A task takes a few whole rows through all three. The first product's sums are changed in place, and are then the
+staged input of the second.
+"""
+
+from dataclasses import replace
+
+from convflow.codegen.blocking import chained_blocking
+from convflow.codegen.contraction import count_flops, multiply_directly
+from convflow.codegen.kernel import Box, KernelCode, Launch, count_tasks
+from convflow.codegen.loops import stashes_for
+from convflow.codegen.nest import Walk, emit_nest
+from convflow.codegen.workspace import Workspace
+from convflow.ir.expressions import parts
+from convflow.ir.plan import Chain, Store
+from convflow.target import Target
+
+
+def emit_chain(kernel: Chain, target: Target) -> Launch:
+    code, first, second = KernelCode(target), kernel.first, kernel.second
+    inner, outer = chained_blocking(first, second, target)
+    box = code.box(second.shape, outer.tile, outer.order)
+    length = code.size(first.shape[-1])
+    rows = Box([*box.starts[:-1], 0], [*box.extents[:-1], length])
+
+    scores = Workspace(replace(first, stores=[Store(first.sums, kernel.between)]), code, inner, rows)
+    scores.list_wishes()
+    scores.stage(0, code.size(inner.channels))
+    multiply_directly(scores, 0, code.size(inner.channels))
+
+    last, lanes = len(first.shape) - 1, target.lanes(4)
+    stashes = stashes_for(code, parts(kernel.between), first.shape[-1])
+    walk = Walk(rows.extents, range(last + 1), last, lanes, first.shape[-1] % lanes != 0, (last,), stashes)
+    emit_nest(code, scores.kernel.stores, scores.operands | {first.sums: scores.sums}, walk)
+
+    result = Workspace(second, code, outer, box, staged=scores.sums)
+    result.wish_list = scores.wish_list
+    multiply_directly(result, 0, length)
+    result.finish()
+    return code.launch("chain", count_tasks(second.shape, outer.tile), count_flops(first) + count_flops(second))
