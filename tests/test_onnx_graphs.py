@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import parser
 from support.models import assert_same, declare, model, node, normal, run, session
 
@@ -73,6 +74,13 @@ def test_a_standard_function_serves_every_size_and_is_blamed_by_its_own_name():
     assert cf.compilations() == compiled
     with pytest.raises(cf.InputError, match=r"'y' \(SoftmaxCrossEntropyLoss\)"):
         program.run({"scores": normal(2, 4), "labels": [1, 4]})
+
+
+def test_a_standard_function_that_needs_a_size_gets_it():
+    feeds = {"x": normal(2, 3, 9), "w": normal(3, 1, 4)}
+    data = model([node("CausalConvWithState", "x w", "y state")], feeds, open_axes="all", opset=27)
+    x, w = map(torch.from_numpy, feeds.values())
+    assert_same(run(data, feeds)[0], torch.conv1d(x, w, padding=3, groups=3)[..., :9].numpy())
 
 
 W, B = normal(5, 4), normal(4)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from onnx import TensorProto
-from support.models import assert_matches_onnxruntime, assert_same, ints, model, node, normal, run
+from support.models import assert_matches_onnxruntime, assert_same, ints, model, node, normal, run, session
 from support.primitives import run_built
 
 import convflow as cf
@@ -136,4 +136,5 @@ def test_dropout_in_training():
 
 def test_an_empty_tensor_may_start_a_join():
     feeds = {"x": normal(2, 3)}
-    assert_matches_onnxruntime([node("Concat", "start x", axis=0)], feeds, {"start": normal(0, 0)})
+    data = model([node("Concat", "start x", axis=0)], feeds, {"start": normal(0, 0)}, open_axes="all")
+    assert_same(run(data, feeds)[0], session(data).run(None, feeds)[0])

@@ -11,6 +11,7 @@ from onnx import AttributeProto, defs, helper
 from convflow.errors import ModelError
 from convflow.ir.graph import Value
 from convflow.ops.builder import refuse
+from convflow.ops.facts import static
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Schema:
             data = self.standard.get_function_with_opset_version(self.function_opset)
         function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
         if not function.node:
+            # It may need a size that is open. Later operands are parameters, whose sizes vary least.
+            for size in (size for operand in reversed(operands) for size in operand.shape):
+                static(size, "the shape of an operand")
             raise refuse("its inputs and attributes do not fit the operator", kind=ModelError)
         function.attribute_proto.extend(self.defaults)
         return function

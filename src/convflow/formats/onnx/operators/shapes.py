@@ -76,7 +76,7 @@ def expand(x: Value, shape: Value) -> Value:
 
 @onnx_op("Concat")
 def concat(first: Value, *rest: Value, axis: int) -> Value:
-    """Exporters start a join with an empty tensor of any other sizes, which ONNX Runtime lets pass."""
+    """As in ONNX Runtime's kernel, the other sizes of an empty piece need not match."""
     pieces = [first, *rest]
     axis = normalize_axis(axis, max(piece.rank for piece in pieces))
     return joining.concat([piece for piece in pieces if piece.shape[axis : axis + 1] != (0,)] or pieces, axis)
