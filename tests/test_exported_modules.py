@@ -2,10 +2,11 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from support.models import assert_same, normal
-from support.torch_modules import modules
+from support.torch_modules import Lambda, modules
 
 import convflow as cf
 
@@ -56,3 +57,21 @@ def test_module(name, exporter, tmp_path):
         assert_same(actual, expected, 2e-5)
     assert all(row.native for row in program.profile({"x": x}))
     assert cf.compilations() == compiled
+
+
+@pytest.mark.parametrize("length", [20, 25, 1024])
+def test_real_bins_of_a_spectrum_have_the_phase_that_pytorch_gives(length, tmp_path):
+    """Vocoders feed this phase to a convolution, so -pi in place of pi changes their sound."""
+
+    def phase(x):
+        spectrum = torch.stft(
+            x, length, length // 4, window=torch.hann_window(length), center=False, return_complex=False
+        )
+        return torch.atan2(spectrum[..., 1], spectrum[..., 0])
+
+    x, real_bins = normal(1, 8 * length), [0] if length % 2 else [0, -1]
+    export(Lambda(phase).eval(), x.shape, tmp_path / "phase.onnx", dynamo=False)
+    (actual,) = cf.compile(cf.load(tmp_path / "phase.onnx")).run({"x": x}).values()
+    expected = phase(torch.from_numpy(x)).numpy()[:, real_bins]
+    assert expected.max() > 3
+    np.testing.assert_allclose(actual[:, real_bins], expected, atol=1e-6)

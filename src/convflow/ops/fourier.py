@@ -28,6 +28,7 @@ from convflow.ops.sources import iota, positions_along
 
 _LONGEST_PRODUCT = 512
 _LARGEST_RADIX = 64
+_TILT = 2.0**-56  # radians: less than the rounding of any type
 
 
 def _cosine(steps: Value, period: Dim, quarters: ew.Operand, dtype: DType) -> Value:
@@ -149,6 +150,18 @@ def dft(x: Value, axis: int, length: Dim | None = None, inverse: bool = False, o
     return ew.cast(views.move_axis(views.reshape(planes, [*others, *planes.shape[1:]]), -1, axis), x.dtype)
 
 
+def _tilted(spectrum: Value, length: Dim) -> Value:
+    """A real signal's spectrum [..., bins, 2], with its real bins turned off the axis so that a negative one is at +pi.
+
+    ONNX has no atan2, and what PyTorch exports in its place gives -pi for an imaginary part of exactly zero. The
+    models were trained on +pi, which ONNX Runtime's rounding mostly gives them too.
+    """
+    twice = ew.multiply(iota([spectrum.shape[-2], 1]), 2)
+    is_real = ew.bitwise_or(ew.equal(twice, 0), ew.equal(twice, length))
+    tilted = ew.multiply(views.narrow(spectrum, spectrum.rank - 1, 0, 1), -_TILT)
+    return ew.where(ew.bitwise_and(is_real, ew.equal(iota([2]), 1)), tilted, spectrum)
+
+
 def stft(x: Value, window: Value, step: Dim, onesided: bool = True) -> Value:
     """[batch, length, parts] to [batch, frames, bins, 2]. Short frames make it one strided convolution."""
     if x.rank != 3 or window.rank != 1:
@@ -159,9 +172,11 @@ def stft(x: Value, window: Value, step: Dim, onesided: bool = True) -> Value:
     x, window = widened_float(x), widened_float(window)
     if isinstance(step, Size) or isinstance(length, Size) or length > _LONGEST_PRODUCT:
         frames = unfold(x, 1, (x.shape[1] - length) // step + 1, length, step)
-        return ew.cast(dft(views.move_axis(ew.multiply(frames, window), 2, 3), 2, onesided=onesided), dtype)
+        spectrum = dft(views.move_axis(ew.multiply(frames, window), 2, 3), 2, onesided=onesided)
+        return ew.cast(_tilted(spectrum, length) if parts == 1 else spectrum, dtype)
     bins = length // 2 + 1 if onesided else length
-    filters = ew.multiply(views.transpose(_basis(parts, length, bins, -1, x.dtype), [3, 2, 0, 1]), window)
+    basis = views.move_axis(_basis(parts, length, bins, -1, x.dtype), 2, 3)
+    filters = ew.multiply(views.transpose(_tilted(basis, length) if parts == 1 else basis, [2, 3, 0, 1]), window)
     filters = views.reshape(filters, [2 * bins, parts, length])
     result = views.move_axis(conv(views.move_axis(x, 2, 1), filters, None, ConvOptions([step], [1]), [(0, 0)]), 1, 2)
     return ew.cast(views.reshape(result, [*result.shape[:2], bins, 2]), dtype)
