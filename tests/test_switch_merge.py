@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import convflow as cf
@@ -153,6 +153,8 @@ def test_long_and_deep_graphs():
         _, index = cf.merge([*leaves, rest])
     program = cf.compile(graph, outputs=[index])
     assert [int(program.run({"x": x})[index.name]) for x in (-1, 17.5, 298.5, 1000)] == [0, 18, 299, 300]
+    with pytest.raises(cf.DeadTensorError, match="'Switch_250' was true"):
+        fetch(graph, [rest], x=249.5)
 
 
 class Step(NamedTuple):
@@ -233,6 +235,9 @@ def interpret(steps, x, fed):
 
 @settings(max_examples=max(settings().max_examples, 60))
 @given(programs())
+@example([Step("switch", (0, 0), (), 0), Step("switch", (2, 2), (), 0), Step("switch", (4, 3), (), None)])
+@example([Step("switch", (0, 0), (), 0), Step("switch", (1, 1), (), 1), Step("switch", (4, 4), (), 0)])
+@example([Step("switch", (0, 0), (), 0), Step("add", (1, 2), (), 0)])
 def test_random_graphs_against_dead_tokens(steps):
     graph, tensors = build(steps)
     with graph:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import reduce
 
 from convflow.errors import DeadTensorError
-from convflow.ir import sizes
 from convflow.ir.dtypes import INT32
 from convflow.ir.graph import Region, Value
+from convflow.ir.sizes import Dim
 from convflow.ops import control
 from convflow.ops.base import Composite
 from convflow.ops.builder import current
@@ -32,6 +32,15 @@ class AllOf(Composite):
 class AnyOf(Composite):
     def expand(self, *inputs: Value) -> Sequence[Value]:
         return [size_tensor(any_of([*map(size_from, inputs)]))]
+
+
+@dataclass(frozen=True)
+class Implies(Composite):
+    """Holds unless the first operand does and none of the others."""
+
+    def expand(self, *inputs: Value) -> Sequence[Value]:
+        premise, *conclusions = map(size_from, inputs)
+        return [size_tensor(any_of([1 - premise, *conclusions]))]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,7 +106,7 @@ class Pick(_Guarded):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fetch(_Guarded):
-    """The body's output, which must be alive: each operand is a guard that holds unless its message is the reason.
+    """The body's output, which must be alive: the first operand that does not hold tells why it is not.
 
     A program's own outputs fail `at_run_time`, even if they are dead in every run.
     """
@@ -106,9 +115,12 @@ class Fetch(_Guarded):
     at_run_time: bool
 
     def expand(self, *inputs: Value) -> Sequence[Value]:
-        for guard, message in zip(inputs, self.messages, strict=True):
-            condition = sizes.resolve(size_from(guard))
-            if condition == 0 and not self.at_run_time:
+        so_far: Dim = 1
+        for guard, message in zip(map(size_from, inputs), self.messages, strict=True):
+            # Checks run as soon as they can, not in order, so each must leave the blame to the earlier ones.
+            condition = 1 - both(so_far, 1 - guard)
+            if not self.at_run_time and (condition == 0 or (guard == 0 and message is self.messages[-1])):
                 raise DeadTensorError(message)
             current().check(condition, [message], DeadTensorError, named=False)
+            so_far = both(so_far, guard)
         return expand_region(self.body, [])

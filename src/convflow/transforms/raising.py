@@ -5,7 +5,7 @@ has two atoms, "alive and false" and "alive and true", and a Merge gets one of i
 simplify to a conjunction. Nodes with one guard share a `Gate`, and the gates follow each other without nesting.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -15,7 +15,7 @@ import numpy as np
 
 from convflow.ir.graph import Node, Op, Origin, Region, Value
 from convflow.ops.dataflow import Merge, Structured, Switch
-from convflow.ops.guarded import AllOf, AnyOf, Decide, Fetch, Forward, Gate, Pick
+from convflow.ops.guarded import AllOf, AnyOf, Decide, Fetch, Forward, Gate, Implies, Pick
 
 Guard = int
 ALWAYS: Guard = 0
@@ -42,7 +42,6 @@ def _raise_region(region: Region) -> Region:
 
 
 def _atoms(guard: Guard) -> Iterator[int]:
-    """Oldest first, which puts those that a predicate depends on before its own."""
     while guard:
         yield (guard & -guard).bit_length() - 1
         guard &= guard - 1
@@ -74,8 +73,10 @@ class _Raiser:
         self.guards: defaultdict[Value, Guard] = defaultdict(int)
         self.producers: dict[Value, tuple[Node, Guard]] = {}
         self.guard_values = {ALWAYS: Value.of(np.array(1, np.int64))}
-        self.atom_values: list[Value] = []
+        self.atoms = 0
         self.first_atoms: dict[Value, int] = {}
+        self.ran: dict[Node, Value] = {}
+        """For each Switch, a value that is alive whichever way it goes."""
         self.forwarded: dict[Value, Value] = {}
         self.blocks: list[_Block] = []
         self.latest: dict[Guard, _Block] = {}
@@ -129,22 +130,22 @@ class _Raiser:
 
     def any_of(self, guards: Sequence[Guard]) -> Guard:
         common = reduce(and_, guards)
-        result = common if _covers(guards, common) else common | 1 << len(self.atom_values)
+        result = common if _covers(guards, common) else common | 1 << self.atoms
         if result not in self.guard_values:
             (self.guard_values[result],) = self.compute(AnyOf(), [self.guard_values[guard] for guard in guards])
         if result != common:
-            self.atom_values += [self.guard_values[result]] * 2  # atoms come in pairs; its opposite is never used
+            self.atoms += 2  # atoms come in pairs; its opposite is never used
         return result
 
     def sides(self, pred: Value) -> list[Guard]:
         """The guards for false and for true. Switches on one predicate share them."""
         pred = self.forwarded.get(pred, pred)
         is_new = pred not in self.first_atoms
-        first = self.first_atoms.setdefault(pred, len(self.atom_values))
+        first = self.first_atoms.setdefault(pred, self.atoms)
         guards = [self.guards[pred] | 1 << atom for atom in (first, first + 1)]
         if is_new:
             values = self.compute(Decide(Region(outputs=[pred])), [self.guard_values[self.guards[pred]]], 2)
-            self.atom_values += values
+            self.atoms += 2
             self.guard_values.update(zip(guards, values, strict=True))
         return guards
 
@@ -164,8 +165,11 @@ class _Raiser:
             if not isinstance(op, Switch):
                 self.place(copy, guard)
         self.guards.update(dict.fromkeys(outputs, guard))
-        self.producers.update(dict.fromkeys(outputs, (replace(node, op=op, outputs=outputs), guard)))
+        node = replace(node, op=op, outputs=outputs)
+        self.producers.update(dict.fromkeys(outputs, (node, guard)))
         if isinstance(op, Switch):
+            self.ran[node] = Value()
+            self.producers[self.ran[node]] = node, guard
             data = self.forwarded.get(node.inputs[0], node.inputs[0])
             for port, side in zip(outputs, self.sides(node.inputs[1]), strict=True):
                 self.guards[port], self.forwarded[port] = self.all_of([guard, side]), data
@@ -174,7 +178,9 @@ class _Raiser:
     def causes(self, node: Node) -> list[tuple[Guard, Value]]:
         """What can kill an ordinary node. A control edge is alive if its node runs, whichever output names that."""
         found = [(self.guards[value], value) for value in replace(node, controls=()).reads()]
-        return found + [(self.producers[value][1], value) for value in node.controls if value in self.producers]
+        for producer, ran in (self.producers[value] for value in node.controls if value in self.producers):
+            found.append((ran, self.ran.get(producer, producer.outputs[0])))
+        return found
 
     # Dead outputs
 
@@ -188,32 +194,26 @@ class _Raiser:
         guards, messages = zip(*reasons, (self.guard_values[self.guards[value]], dead + remedy), strict=True)
         return self.compute(Fetch(Region(outputs=[value]), messages, at_run_time), guards)[0]
 
-    def reasons(self, value: Value) -> Iterator[tuple[Value, str]]:
-        """Guards, each with what has happened if it is the first that does not hold."""
-        pending: list[tuple[Value, int, Value | None]] = [(value, atom, None) for atom in _atoms(self.guards[value])]
-        pending.reverse()
-        seen = {atom for _, atom, _ in pending}
-        while pending:
-            value, atom, merged = pending.pop()
-            node, value = self.source_of(value, atom)
-            holds = self.atom_values[atom]
-            if merged is not None:  # this is a cause only if the Merge that it feeds is dead
-                (holds,) = self.compute(AnyOf(), [merged, holds])
-            if isinstance(node.op, Merge):
-                first = node.inputs[0]
-                inner = [each for each in _atoms(self.guards[first] & ~self.guards[value]) if each not in seen]
-                seen.update(inner)
-                pending += [(first, each, holds) for each in reversed(inner)]
-            else:
-                taken = "false" if atom & 1 else "true"
-                yield holds, f"the predicate of the Switch {node.origin.name!r} was {taken}"
+    def reasons(self, fetched: Value) -> Iterator[tuple[Value, str]]:
+        """For each Switch that can kill the tensor, a guard that holds unless it did, and what to say then.
 
-    def source_of(self, value: Value, atom: int) -> tuple[Node, Value]:
-        """The first Switch or Merge on a path to the value whose output has this atom, and that output."""
-        while True:
-            node, guard = self.producers[value]
-            causes = [(self.guards[x], x) for x in node.inputs] if isinstance(node.op, Merge) else self.causes(node)
-            earlier = next((cause for each, cause in causes if each >> atom & 1), None)
-            if earlier is None or not guard >> atom & 1:
-                return node, value
-            value = earlier
+        It did if it ran, if its port on the way to the tensor is dead, and if so is each Merge along that way.
+        """
+        pending: deque[tuple[Value, frozenset[Guard]]] = deque([(fetched, frozenset())])
+        seen: set[Value] = set()
+        while pending:
+            value, merges = pending.popleft()
+            if value in seen or value not in self.producers:
+                continue
+            seen.add(value)
+            node, ran = self.producers[value]
+            if isinstance(node.op, Merge):
+                # If it is dead then all its inputs are, so any one explains it. Ways with fewer Merges go first.
+                pending += [(node.inputs[0], merges | {ran})] if ran != ALWAYS else []
+                continue
+            pending.extendleft((cause, merges) for guard, cause in self.causes(node) if guard != ALWAYS)
+            if isinstance(node.op, Switch) and value in node.outputs and all(merge & ~ran for merge in merges):
+                guards = [self.guard_values[guard] for guard in (ran, self.guards[value], *sorted(merges))]
+                taken = "true" if value is node.outputs[0] else "false"
+                reason = f"the predicate of the Switch {node.origin.name!r} was {taken}"
+                yield self.compute(Implies(), guards)[0], reason
