@@ -5,19 +5,11 @@ import io
 import pytest
 import torch
 from support.models import assert_same, normal, run
+from support.torch_modules import Lambda
 from torch import nn
 from torch.nn import functional
 
 import convflow as cf
-
-
-class Layers(nn.Module):
-    def __init__(self, forward, *layers):
-        super().__init__()
-        self.function, self.layers = forward, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
 
 
 def pyramid(x, conv, norm):
@@ -40,12 +32,12 @@ def warp(x):
 
 
 CASES = {
-    "pyramid": lambda: Layers(pyramid, nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4)),
-    "recurrent": lambda: Layers(
+    "pyramid": lambda: Lambda(pyramid, nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4)),
+    "recurrent": lambda: Lambda(
         recurrent, nn.LSTM(4, 6, 2, batch_first=True, bidirectional=True), nn.GRU(12, 5, batch_first=True)
     ),
-    "spectrum": lambda: Layers(spectrum),
-    "warp": lambda: Layers(warp),
+    "spectrum": lambda: Lambda(spectrum),
+    "warp": lambda: Lambda(warp),
 }
 
 
