@@ -1,7 +1,6 @@
 """Small ONNX models, and running them on convflow and on ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import convflow as cf
@@ -43,6 +42,8 @@ def run(data, feeds, **options):
 
 
 def session(data):
+    import onnxruntime  # it crashes under qemu-user, where the kernel tests also run
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(data, options)
