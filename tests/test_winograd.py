@@ -64,7 +64,7 @@ def test_the_chosen_algorithms_are_accurate_and_can_be_turned_off(x_shape, taps)
     x, w = np.maximum(normal(*x_shape), 0), normal(64, x_shape[1], *[taps] * (len(x_shape) - 2))
     (fast, expected), (direct, _) = both(x, w, ()), both(x, w, (), winograd=False)
     assert not np.array_equal(fast, direct)
-    assert relative_error(fast, expected) < 5e-6
+    assert relative_error(fast, expected) < 2.5e-6
     assert relative_error(direct, expected) < 1.5e-6
 
 

@@ -14,7 +14,8 @@ from convflow.ops.base import Primitive, ints
 from convflow.ops.convolution import Conv, Window
 from convflow.ops.winograd import Winograd
 
-_ERROR_BUDGET = 3.5e-6  # relative L2; it leaves room under 1e-5 for data that cancels more than noise does
+_ERROR_BUDGET = 1.4e-6  # relative L2; it leaves room under 1e-5 for data that cancels more than noise does
+_LONGEST_SUM = 256
 _ERROR_PER_ROOT_TERM = 2e-8  # of a float32 sum
 
 
@@ -54,10 +55,13 @@ def _sum_dtype(dtype: DType, tile: RegisterTile) -> DType:
     return dtype if tile.channels == 1 else INT32 if is_integer(dtype) else FLOAT32
 
 
+def amplification(transforms: Sequence[Winograd | None]) -> float:
+    return math.prod(transform.amplification for transform in transforms if transform)
+
+
 def longest_sum(transforms: Sequence[Winograd | None]) -> int:
     """How many products may be added up in one go, given that the transforms amplify their rounding errors."""
-    amplification = math.prod(transform.amplification for transform in transforms if transform)
-    return int((_ERROR_BUDGET / _ERROR_PER_ROOT_TERM / amplification) ** 2)
+    return min(int((_ERROR_BUDGET / _ERROR_PER_ROOT_TERM / amplification(transforms)) ** 2), _LONGEST_SUM)
 
 
 @dataclass(frozen=True)

@@ -18,16 +18,14 @@ from convflow.ir.dtypes import Array
 
 # By the count of products. Each number stands for a pair of points, plus and minus, which share most of their
 # arithmetic. Infinity is always a point, and 0 is one where the count is even. Short binary fractions, spread
-# evenly around 1, keep the rounding errors least.
+# evenly around 1, keep the rounding errors least. More than 8 points are accurate enough on noise, but multiply a
+# real vocoder's error by four.
 _POINTS = {
     4: (1,),
     5: (0.5, 1.25),
     6: (0.625, 1.5),
     7: (0.25, 0.8125, 2),
     8: (0.5, 1, 2),
-    9: (0.1875, 0.625, 1.25, 2.75),
-    10: (0.375, 0.75, 1.375, 2.75),
-    11: (0.1875, 0.5, 0.875, 1.5, 3),
 }
 POINT_COUNTS = tuple(_POINTS)
 

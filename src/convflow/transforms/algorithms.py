@@ -6,10 +6,9 @@ Costs are cycles on a core that does two multiply-adds and two loads in each.
 import itertools
 import math
 from dataclasses import dataclass
-from functools import partial
 
 from convflow.ir.sizes import Shape, nominal
-from convflow.ops.contraction import Lanes, RegisterTile, longest_sum, plausible_sizes
+from convflow.ops.contraction import Lanes, RegisterTile, amplification, longest_sum, plausible_sizes
 from convflow.ops.convolution import Window
 from convflow.ops.winograd import POINT_COUNTS, Winograd
 from convflow.target import Target
@@ -18,7 +17,8 @@ _FMA_LATENCY = 4
 _MAX_ROWS = 8  # each row takes an address register
 _MAX_DILATED_TILE = 96  # positions; a task must hold several whole tiles
 _WEIGHT_BYTES_PER_CYCLE = 6  # from memory, where a model's weights mostly are
-_LEAST_GAIN = 1.1
+_LEAST_GAIN = 1.03
+_PRICE_OF_ERROR = 0.06  # the share of time that is worth paying for one unit less of amplification
 
 Transforms = tuple[Winograd | None, ...]
 
@@ -89,7 +89,7 @@ def _transforms_for(window: Window) -> list[Winograd | None]:
     if taps < 2 or (window.stride > 1 and window.dilation > 1):
         return [None]
     whole = [Winograd(points - taps + 1, taps) for points in POINT_COUNTS if points > taps]
-    pieces = [Winograd(side, side, -(-taps // side)) for side in range(3, min(taps, 7))]
+    pieces = [Winograd(side, side, -(-taps // side)) for side in range(3, min(taps, 5))]
     return [None, *(option for option in whole + pieces if option.outputs * window.dilation <= _MAX_DILATED_TILE)]
 
 
@@ -119,7 +119,10 @@ def choose_transforms(layer: Layer, tile: RegisterTile) -> Transforms:
     if tile.across is not Lanes.OUTPUTS or layer.channels < tile.lanes // 2:
         return ()
 
-    cycles = partial(_cycles, layer, tile)
+
+    def cycles(transforms: Transforms) -> float:
+        return _cycles(layer, tile, transforms) * (1 + _PRICE_OF_ERROR * amplification(transforms))
+
     direct: Transforms = (None,) * len(layer.windows)
     choices = [[None]] * (len(direct) - 2) + [_transforms_for(window) for window in layer.windows[-2:]]
     accurate = (option for option in itertools.product(*choices) if longest_sum(option) >= 96)
