@@ -41,7 +41,9 @@ def test_the_inner_loops_stay_in_full_width_registers(name, register):
 )
 def test_pairs_use_the_dot_product_instructions(feature, total, instruction):
     target = replace(describe("avx512"), features=f"+avx512f,+avx512vl,+avx512bw,+{feature}")
-    function = multiply_function(target, Type("u", 16), total, RegisterTile(Lanes.OUTPUTS, 6, 4, 16, 2), Depth.WHOLE)
+    function = multiply_function(
+        target, Type("u", 16), total, RegisterTile(Lanes.OUTPUTS, 6, 4, 16, channels=2), Depth.WHOLE
+    )
     assert len(re.findall(rf"{instruction}.*%zmm", assembly(function, target))) >= 24
 
 

@@ -12,13 +12,14 @@ from convflow.ops.winograd import POINT_COUNTS, Winograd
 from convflow.transforms import algorithms, packing
 
 
-def both(x, w, open_axes=(-1,), strides=1, dilations=1, pads=0, group=1, **options):
+def both(x, w, open_axes=(-1,), strides=1, dilations=1, pads=0, group=1, fed=False, **options):
     """Ours, and PyTorch's in float64."""
     rank = x.ndim - 2
     conv = node(
         "Conv", "x w", strides=[strides] * rank, dilations=[dilations] * rank, pads=[pads] * 2 * rank, group=group
     )
-    (actual,) = run(model([conv], {"x": x}, {"w": w}, open_axes=open_axes), {"x": x}, **options)
+    feeds, constants = ({"x": x, "w": w}, {}) if fed else ({"x": x}, {"w": w})
+    (actual,) = run(model([conv], feeds, constants, open_axes=open_axes), feeds, **options)
     x, w = (torch.from_numpy(array).double() for array in (x, w))
     return actual, getattr(functional, f"conv{rank}d")(x, w, None, strides, pads, dilations, group).numpy()
 
@@ -52,7 +53,9 @@ def test_any_transform_on_any_layer(every_cpu, data, rank):
     w = normal(group * outputs, channels, *[taps] * rank, seed=sum(picks))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packing, "choose_transforms", choose_any)
-        actual, expected = both(x, w, data.draw(st.sampled_from([(), "all"])), stride, dilation, 2, group)
+        actual, expected = both(
+            x, w, data.draw(st.sampled_from([(), "all"])), stride, dilation, 2, group, data.draw(st.booleans())
+        )
     assert_same(actual, expected.astype(np.float32))
 
 

@@ -22,8 +22,10 @@ _MAX_ROWS = 192
 _MAX_CHANNELS = 512
 _MAX_TRANSFORMED_CHANNELS = 256
 MAX_OUTPUTS = 256
+_LEAST_OUTPUTS = 64
+_GROUP_WIDTH = 64
 _WINOGRAD_ROWS = 48
-_CACHE_SHARE = 2  # quarters of L2 for a task's input and sums
+_CACHE_SHARE = 4  # quarters of L2 for a task's input and sums: spilling some costs less than reading weights again
 _WANTED_TASKS = 8
 _LEAST_TASK_PRODUCTS = 1 << 20
 
@@ -120,9 +122,10 @@ class Blocking:
         )
 
 
-def _even_share(size: Dim, most: Dim, multiple: int) -> Dim:
-    """Cut `size` into equal pieces of at most about `most`."""
+def _even_share(size: Dim, most: Dim, multiple: int, paired: bool = False) -> Dim:
+    """Cut `size` into equal pieces of at most about `most`; if `paired`, into one or an even number, to share well."""
     pieces = sizes.maximum(sizes.ceil_divide(size, most), 1)
+    pieces = sizes.maximum((pieces + sizes.minimum(pieces - 1, 1)) // 2 * 2, 1) if paired else pieces
     return sizes.maximum(sizes.round_up(sizes.ceil_divide(size, pieces), multiple), multiple)
 
 
@@ -175,10 +178,10 @@ def choose_blocking(kernel: Contract, target: Target) -> Blocking:
 
     group_tile: list[Dim] = [1] * len(groups)
     if registers.across is Lanes.GROUPS:
-        group_tile = [_even_share(groups[0], max(128 // nominal(channels), registers.panel), registers.panel)]
+        group_tile = [_even_share(groups[0], max(_GROUP_WIDTH // nominal(channels), registers.panel), registers.panel)]
     width = nominal(sizes.product(group_tile))
     unit = 1 if registers.across is Lanes.GROUPS else registers.panel
-    most_outputs = sizes.round_up(16 if registers.across is not Lanes.OUTPUTS else MAX_OUTPUTS, unit)
+    most_outputs = sizes.round_up(32 if registers.across is not Lanes.OUTPUTS else MAX_OUTPUTS, unit)
     outputs = min(nominal(op.outputs), nominal(most_outputs))
 
     # A row is what the inner loops count: a position, a vector of positions, or a Winograd tile.
@@ -203,9 +206,12 @@ def choose_blocking(kernel: Contract, target: Target) -> Blocking:
     tiles = sizes.product(sizes.ceil_divide(w.size, step) for w, step in zip(windows, positions, strict=True))
     if registers.across is Lanes.OUTPUTS:
         cuts = sizes.ceil_divide(_WANTED_TASKS, sizes.maximum(tiles * sizes.product(groups), 1))
-        most_outputs = sizes.clamp(
-            sizes.ceil_divide(op.outputs, cuts), 96 if taps == 1 or op.transforms else 64, most_outputs
+        least = _LEAST_OUTPUTS * (2 if op.transforms else 1)
+        cuts = sizes.minimum(
+            sizes.maximum(cuts // 2 * 2, 1),
+            sizes.maximum(op.outputs // (2 * least) * 2, 2 if nominal(op.outputs) >= 2 * _LEAST_OUTPUTS else 1),
         )
+        most_outputs = sizes.clamp(sizes.ceil_divide(op.outputs, cuts), 1, most_outputs)
     tile = (*positions, *group_tile, _even_share(op.outputs, most_outputs, unit))
 
     order = list(range(len(tile)))
@@ -224,10 +230,10 @@ def _position_tile(
     last, multiple = windows[-1].size, math.lcm(height * per_row[-1], units[-1])
     multiple = multiple if multiple <= longest * per_row[-1] else units[-1]
     whole = sizes.maximum(sizes.round_up(last, units[-1]), units[-1])
-    tile = [sizes.minimum(_even_share(last, longest * per_row[-1], multiple), whole)]
+    tile = [sizes.minimum(_even_share(last, longest * per_row[-1], multiple, paired=not halos), whole)]
     taken = tile[0] // per_row[-1]
     for window, each, unit in reversed(list(zip(windows[:-1], per_row, units, strict=False))):
         halos -= window.span > window.stride
-        tile.insert(0, _even_share(window.size, sizes.maximum(rows // 3**halos // taken, 1) * each, unit))
+        tile.insert(0, _even_share(window.size, sizes.maximum(rows // 3**halos // taken, 1) * each, unit, paired=True))
         taken = taken * (tile[0] // each)
     return tile

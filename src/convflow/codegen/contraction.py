@@ -7,6 +7,7 @@ loops therefore see no borders, strides or layouts, and are compiled once for al
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from convflow.codegen.blocking import Staging, choose_blocking, operator_of
 from convflow.codegen.builder import BOOL, I64, Index, Reg, Variable
@@ -19,7 +20,7 @@ from convflow.ir.executable import ALIGNMENT
 from convflow.ir.expressions import Affine
 from convflow.ir.plan import Contract
 from convflow.ir.sizes import Dim, nominal
-from convflow.ops.contraction import Lanes, longest_sum
+from convflow.ops.contraction import Lanes, RegisterTile, longest_sum
 from convflow.target import Target
 
 
@@ -58,17 +59,17 @@ def count_flops(kernel: Contract) -> Dim:
 def _panel(space: Workspace, operand: int, indices: Sequence[Index], first_channel: Index) -> Reg:
     """Where a panel of packed weights starts. A group axis of size 1 is shared by all groups."""
     code, (place, shape) = space.code, space.kernel.weights[operand]
-    offset = first_channel * space.registers.panel
+    offset = first_channel * space.registers.panel * (1 if operand else space.registers.interleaved_taps)
     for index, stride, size in zip(indices, Affine.dense(shape).strides, shape, strict=False):
         offset = offset + index * code.size(stride * (1 - sizes.equal(size, 1)))
     return code.argument(Address(place.buffer, 0)).at(offset, space.element)
 
 
-def _multiply(space: Workspace, dense: bool, depth: Dim) -> Reg:
+def _multiply(space: Workspace, tile: RegisterTile, dense: bool, depth: Dim) -> Reg:
     """The inner loops for a `depth` that is cut only at multiples of their unrolling."""
     whole = isinstance(depth, int) and depth % (UNROLL * space.registers.channels) == 0
     kind = Depth.STRIDED if not dense else Depth.WHOLE if whole else Depth.DENSE
-    return space.code.argument(multiply_function(space.code.target, space.element, space.total, space.registers, kind))
+    return space.code.argument(multiply_function(space.code.target, space.element, space.total, tile, kind))
 
 
 def multiply_directly(space: Workspace, first_channel: Index, channels: Index) -> None:
@@ -82,11 +83,14 @@ def multiply_directly(space: Workspace, first_channel: Index, channels: Index) -
 
     row_count, tap_count = space.fill_tables(space.axes, space.positions, space.staged.strides, rank - merged)
     depth, depth_stride, tap_stride = channels, space.staged.strides[-1], code.size(all_channels * panel)
+    panel_size = tap_count * tap_stride * (space.axes[-1].taps if merged else 1)
+    if space.registers.interleaved_taps > 1:
+        tap_stride = panel
     if merged:
         axis = space.axes[-1]
         depth, tap_stride = depth * axis.taps, tap_stride * axis.taps
         depth_stride = axis.tap_offset(1, space.lengths[-1]) * space.staged.strides[rank - 1]
-    function = _multiply(space, dense_depth, all_channels * (last.taps if merged else 1))
+    function = _multiply(space, space.registers, dense_depth, all_channels * (last.taps if merged else 1))
     across_groups = space.across is Lanes.GROUPS
     starts, extents = space.box.starts[rank:], space.box.extents[rank:]
     with (
@@ -104,7 +108,7 @@ def multiply_directly(space: Workspace, first_channel: Index, channels: Index) -
             taps=space.tap_table,
             weights=weights,
             sums=space.sums.base.at(group + output * space.sums.strides[-1], space.total),
-            ahead=weights.at(tap_count * tap_stride, element),
+            ahead=weights.at(panel_size, element),
             wish_list=space.wish_list,
             row_count=row_count,
             tap_count=tap_count,
@@ -164,7 +168,7 @@ class _Winograd:
         strides, _ = dense_strides(spans, code.size(space.pitch))
         row_count, tap_count = space.fill_tables(inner, rows, strides, space.rank)
 
-        function = _multiply(space, True, space.kernel.source_shape[-1])
+        function = _multiply(space, replace(space.registers, interleaved_taps=1), True, space.kernel.source_shape[-1])
         tap_stride = code.size(space.kernel.source_shape[-1] * panel)
         terms, taps = longest_sum(space.op.transforms), space.blocking.most_taps[1]
         block = nominal(space.blocking.channels)

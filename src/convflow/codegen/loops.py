@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from convflow.codegen.builder import Reg
 from convflow.codegen.kernel import KernelCode, Launch, count_tasks
-from convflow.codegen.nest import Walk, emit_nest
+from convflow.codegen.nest import Walk, emit_nest, is_long_winded
 from convflow.codegen.transposing import emit_map
 from convflow.ir import sizes
 from convflow.ir.dtypes import is_float
@@ -31,6 +31,8 @@ def emit_loops(kernel: Loops, target: Target) -> Launch:
     found = parts(*roots)
     plausible = [nominal(size) for size in shape]
     lanes, vector_axis = target.lanes(4), _vector_axis(kernel, plausible)
+    if vector_axis is not None and plausible[vector_axis] >= 4 * lanes and is_long_winded(found):
+        lanes *= 2
     order = sorted(range(len(shape)), key=lambda axis: axis == vector_axis and not kernel.serial)
     arithmetic = [FUNCTIONS[part.function].cost for part in found if isinstance(part, Apply | Reduction)]
     tile = _tile(kernel, order, vector_axis, _TASK_INSTRUCTIONS // (sum(arithmetic) + 3 * len(loads(*roots))))
@@ -66,7 +68,7 @@ def stashes_for(code: KernelCode, found: list[Expr], length: Dim) -> dict[Expr, 
         return any(isinstance(part, Apply) and FUNCTIONS[part.function].cost > 10 for part in parts(term))
 
     kept = (term for term in terms if term in reused and is_float(term.dtype) and is_costly(term))
-    return {term: code.carve(8 * (length + code.target.lanes(4))) for term in kept}
+    return {term: code.carve(8 * (length + 2 * code.target.lanes(4))) for term in kept}
 
 
 def _roots(kernel: Loops) -> list[Expr]:

@@ -67,7 +67,7 @@ class _Multiply:
         unroll = 1 if self.depth is Depth.STRIDED else UNROLL
         # Each register tile fetches its share of the next weights, at an even pace.
         tiles = code.max((job.row_count + tile.rows // 2) // tile.rows, 1)
-        pace = unroll * tile.panel * self.lane.bits // 8 // tiles
+        pace = unroll * tile.panel * tile.interleaved_taps * self.lane.bits // 8 // tiles
         done, ahead = Variable(code.index(0)), Variable(job.ahead)
         with code.loop(0, job.row_count - max(heights, default=0), tile.rows) as first:
             fetch_some(code, job.wish_list)
@@ -97,7 +97,9 @@ class _Multiply:
                         ahead.value = ahead.value.at(fetching[1], I8)
                     places = [row.at(start + depth * job.depth_stride, element) for row in rows]
                     for index in range(count):
-                        self.step(places, weights.at(depth * tile.panel, element), index, totals)
+                        self.step(
+                            places, weights.at(depth * tile.panel * tile.interleaved_taps, element), index, totals
+                        )
 
         for accumulate in code.either(code.index(job.accumulate).ne(0)):
             place = job.sums.at(first * job.sums_row_stride, self.total)
@@ -109,10 +111,11 @@ class _Multiply:
 
     def step(self, rows: list[Reg], weights: Reg, index: int, totals: list[list[Variable]]) -> None:
         tile, vector, columns = self.tile, self.lane.of(self.tile.lanes), range(self.tile.columns)
+        start = index * tile.panel * tile.interleaved_taps
         if tile.across is Lanes.POSITIONS:
-            factors = [weights.load(self.lane, index * tile.panel + column).splat(tile.lanes) for column in columns]
+            factors = [weights.load(self.lane, start + column).splat(tile.lanes) for column in columns]
         else:
-            factors = [weights.load(vector, index * tile.panel + column * tile.lanes) for column in columns]
+            factors = [weights.load(vector, start + column * tile.lanes) for column in columns]
         for row, row_totals in zip(rows, totals, strict=True):
             if tile.across is Lanes.GROUPS:
                 inputs = [row.load(vector, index + column * tile.lanes) for column in columns]

@@ -19,6 +19,7 @@ from convflow.codegen.kernel import Cursors, KernelCode, is_number
 from convflow.ir.dtypes import FLOAT32, is_float
 from convflow.ir.expressions import Apply, Expr, Literal, Load, Reduction, Strided, parts
 from convflow.ir.plan import Store
+from convflow.ops.elementwise import FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,14 @@ class _Point:
     values: dict[Expr, Reg]
     vector: Vector | None
     index: Index = 0  # of the innermost open loop
+
+
+def is_long_winded(found: Sequence[Expr]) -> bool:
+    """Whether its chains of dependent instructions outrun what a core looks ahead, so that several vectors should go
+    through them side by side."""
+    return any(
+        isinstance(part, Apply) and 10 < FUNCTIONS[part.function].cost and part.dtype == FLOAT32 for part in found
+    )
 
 
 def emit_nest(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: Walk) -> None:

@@ -12,7 +12,7 @@ from functools import cache
 from convflow.codegen.builder import F32, I64, POINTER, Code, Function, Index, Reg
 from convflow.codegen.kernel import Cursor, Cursors, KernelCode, is_number
 from convflow.codegen.nest import Walk, emit_nest
-from convflow.ir.expressions import parts
+from convflow.ir.expressions import Load, parts
 from convflow.ir.plan import Store
 from convflow.target import Target
 
@@ -47,6 +47,21 @@ def emit_map(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: 
         for axis, block in blocks.items():
             extents[axis] = code.min(block, walk.extents[axis] - starts[axis])
         actual = {leaf: cursor.moved(starts.items()) for leaf, cursor in cursors.items()}
+        if (
+            len(stores) == 1
+            and len(crosswise) == 1
+            and isinstance(stores[0].value, Load)
+            and not stores[0].value.args
+            and not stores[0].place.args
+            and len(cursors) == 2
+        ):
+            # A plain copy needs no buffer in between.
+            source, place = actual[stores[0].value], actual[stores[0].place]
+            rows, columns = (along, across) if source.is_dense_along(across) else (across, along)
+            if source.is_dense_along(columns) and place.is_dense_along(rows):
+                copy = source.base, source.strides[rows], place.base, place.strides[columns]
+                code.call(transpose, None, *copy, extents[rows], extents[columns])
+                return
         strides = tuple({along: 1, across: _BLOCK_ALONG}.get(axis, 0) for axis in range(len(extents)))
         held = {
             leaf: Cursor(code.stack(F32, _BLOCK_ALONG * _BLOCK_ACROSS), cursors[leaf].element, strides)

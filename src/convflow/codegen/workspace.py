@@ -9,12 +9,12 @@ from convflow.codegen.blocking import MAX_OUTPUTS, Blocking, StagedAxis, Staging
 from convflow.codegen.builder import BOOL, I8, I64, Index, Reg, Type, Variable
 from convflow.codegen.formats import memory_type
 from convflow.codegen.kernel import Box, Cursor, Cursors, KernelCode
-from convflow.codegen.nest import Walk
+from convflow.codegen.nest import Walk, is_long_winded
 from convflow.codegen.prefetching import HEAD_WORDS, WishList
 from convflow.codegen.transposing import emit_map
 from convflow.ir import sizes
 from convflow.ir.executable import ALIGNMENT
-from convflow.ir.expressions import Affine, Buffer, Expr, load, loads
+from convflow.ir.expressions import Affine, Buffer, Expr, load, loads, parts
 from convflow.ir.plan import Contract, Store
 from convflow.ir.sizes import Dim, Shape, nominal
 from convflow.ops.contraction import Lanes, plausible_sizes
@@ -150,8 +150,12 @@ class Workspace:
         along = {Lanes.OUTPUTS: len(shape) - 1, Lanes.GROUPS: self.rank, Lanes.POSITIONS: self.rank - 1}[self.across]
         if plausible[along] < 4:
             along = self.rank - 1
-        lanes = self.code.target.lanes(4)
-        whole = along >= self.rank and shape[along] % lanes == 0 and self.registers.panel % lanes == 0
+        lanes, panel = self.code.target.lanes(4), self.registers.panel
+        whole = along >= self.rank and shape[along] % lanes == 0 and panel % lanes == 0
+        if is_long_winded(parts(*(store.value for store in stores))):
+            # Blocks of outputs are whole panels; those of channels are only sure to be whole vectors.
+            in_panels = whole and shape is self.kernel.shape and shape[along] % panel == 0 and panel <= 4 * lanes
+            lanes, whole = (max(panel, lanes), True) if in_panels and panel > lanes else (2 * lanes, False)
         order = sorted(range(len(shape)), key=lambda axis: axis == along)
         emit_map(self.code, stores, cursors, Walk(extents, order, along, lanes, not whole), plausible)
 

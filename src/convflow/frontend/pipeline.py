@@ -67,7 +67,7 @@ def plan_region(region: Region, options: CodeOptions) -> Plan:
     with _compiling():
         debug.show("graph", "typed graph", lambda: format_region(region))
         fold_channel_scales(region)
-        lowered = rebuild(region, lowering_rules(options))
+        lowered = rebuild(region, lowering_rules(options, region))
         debug.show("graph", "lowered graph", lambda: format_region(lowered))
         plan = schedule(lowered)
         debug.show("plan", "plan", lambda: format_steps(plan.steps))

@@ -35,12 +35,24 @@ class RegisterTile:
     rows: int
     columns: int
     lanes: int
+    interleaved_taps: int = 1  # how many panels' width apart the weights of neighbouring channels lie
     channels: int = 1  # for each instruction: 2 where pairs of int16 or bfloat16 are added into 32-bit lanes
 
     @property
     def panel(self) -> int:
         """How many weights lie side by side: of as many outputs or, across groups, of as many groups."""
         return self.columns * (1 if self.across is Lanes.POSITIONS else self.lanes)
+
+
+@dataclass(frozen=True)
+class Dense(Primitive):
+    """Its operand, stored in row-major order before anything reads it."""
+
+    def infer(self, *inputs: Value) -> TensorType:
+        return inputs[0].type
+
+    def reference(self, *arrays: Array) -> Array:
+        return arrays[0]
 
 
 def plausible_sizes(windows: Sequence[Window]) -> list[int]:
@@ -70,7 +82,8 @@ class Contraction(Primitive):
 
     Weights are [*groups, panels, taps, channels, panel], and their groups broadcast. Across groups they are
     [panels, outputs, taps, channels, panel]. The last panel is filled up with zeros. Paired channels lie side by
-    side, so that the last two axes are [channels / 2, panel * 2].
+    side, so that the last two axes are [channels / 2, panel * 2]. With interleaved taps, the axes of taps and
+    channels change places, which makes packing a plain transposition.
 
     With `transforms`, a third operand holds the weights again, transformed, with [points, taps] in place of taps.
     The plain ones still serve short inputs, and tiles that are not finite.
@@ -89,6 +102,7 @@ class Contraction(Primitive):
 
     def reference(self, *arrays: Array) -> Array:
         x, packed = (array.astype(_sum_dtype(array.dtype, self.tile)) for array in arrays[:2])
+        packed = packed.swapaxes(-2, -3) if self.tile.interleaved_taps > 1 else packed
         pairs = packed.reshape(*packed.shape[:-1], self.tile.panel, self.tile.channels).swapaxes(-1, -2)
         packed = pairs.reshape(*packed.shape[:-2], x.shape[-1], self.tile.panel)
         rank, (outputs,) = len(self.windows), ints([self.outputs])

@@ -11,7 +11,7 @@ from convflow.errors import LimitError
 from convflow.ir.dtypes import Array, DType
 from convflow.ir.executable import ALIGNMENT
 
-_HANDOVER_BYTES = 1 << 16
+_HANDOVER_BYTES = 1 << 17  # below this, a copy costs less than coming back for a new block
 
 
 @cache

@@ -50,6 +50,8 @@ def _multiplying(layer: Layer, tile: RegisterTile, rows: int, depth: int) -> flo
     fetched = tile.columns + (products if tile.across is Lanes.GROUPS else height)
     # A tile that loads less for each product leaves more slack, which decides between near equals.
     step = max(products / 2, fetched / 2, _FMA_LATENCY) + fetched / 20
+    if tile.across is Lanes.GROUPS and tile.panel < 16:
+        step *= 1.2  # it would use only part of each cache line
     if tile.across is Lanes.GROUPS:
         panels = math.ceil(layer.groups / tile.panel) * layer.outputs
     else:
@@ -68,19 +70,20 @@ def register_tiles(target: Target, itemsize: int) -> list[RegisterTile]:
     return [*tiles, RegisterTile(Lanes.OUTPUTS, 1, 8, lanes)]
 
 
-def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool) -> RegisterTile:
+def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool, channels_first: bool) -> RegisterTile:
     *outer, length = layer.sizes
 
     def cycles(tile: RegisterTile) -> float:
         rows = math.prod(outer) * (math.ceil(length / tile.lanes) if tile.across is Lanes.POSITIONS else length)
-        # Moving an element costs a fraction of a cycle where vectors run along channels, and more where not.
-        if tile.across is Lanes.POSITIONS:
-            moving = (layer.groups * (layer.channels + layer.outputs) - 2) * 0.7
-        else:
-            moving = 0 if tile.across is Lanes.GROUPS else layer.groups * 6
-        return _multiplying(layer, tile, rows, layer.channels * layer.taps) + math.prod(layer.sizes) * moving
+        multiplying = _multiplying(layer, tile, rows, layer.channels * layer.taps)
+        along_positions = tile.across is Lanes.POSITIONS
+        # Elements move a vector at a time where the lanes run as memory does, and must be transposed where not.
+        moving = (layer.groups * (layer.channels + layer.outputs) - 2) * 0.8 * (along_positions != channels_first)
+        moving += layer.groups * 6 * (tile.across is Lanes.OUTPUTS)
+        return multiplying * (1.25 if along_positions else 1) + math.prod(layer.sizes) * moving
 
-    usable = {Lanes.OUTPUTS: True, Lanes.GROUPS: plain_groups, Lanes.POSITIONS: layer.outputs < target.lanes(4)}
+    narrow = layer.outputs < target.lanes(4) or (channels_first and layer.channels <= 4)
+    usable = {Lanes.OUTPUTS: True, Lanes.GROUPS: plain_groups, Lanes.POSITIONS: narrow}
     return min((tile for tile in register_tiles(target, itemsize) if usable[tile.across]), key=cycles)
 
 
@@ -105,7 +108,7 @@ def _cycles(layer: Layer, tile: RegisterTile, transforms: Transforms) -> float:
         planes, taps = planes * transform.points, taps * transform.pieces * window.stride
         rows *= math.ceil(size / (transform.outputs * window.dilation)) * window.dilation
         growth *= transform.points / transform.outputs
-        moved += growth * vectors * (1.5 + transform.points / 5)
+        moved += growth * vectors * (2.5 + transform.points / 5)
     depth = taps * layer.channels
     sums = math.ceil(depth / longest_sum(transforms))
     computing = planes * sums * _multiplying(layer, tile, rows, depth // sums)
@@ -119,12 +122,17 @@ def choose_transforms(layer: Layer, tile: RegisterTile) -> Transforms:
     if tile.across is not Lanes.OUTPUTS or layer.channels < tile.lanes // 2:
         return ()
 
-
     def cycles(transforms: Transforms) -> float:
         return _cycles(layer, tile, transforms) * (1 + _PRICE_OF_ERROR * amplification(transforms))
 
     direct: Transforms = (None,) * len(layer.windows)
     choices = [[None]] * (len(direct) - 2) + [_transforms_for(window) for window in layer.windows[-2:]]
+    if sum(window.taps > 1 for window in layer.windows) > 1:
+        # A short strided filter gains only where the zero taps of its phases are skipped, which takes a single axis.
+        choices = [
+            [None] if w.stride > 1 and w.taps < 2 * w.stride else axis
+            for w, axis in zip(layer.windows, choices, strict=True)
+        ]
     accurate = (option for option in itertools.product(*choices) if longest_sum(option) >= 96)
     best = min(accurate, key=cycles)
     return best if cycles(best) * _LEAST_GAIN < cycles(direct) else ()

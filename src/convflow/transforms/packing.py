@@ -5,19 +5,19 @@ Packing is ordinary padding and views, so it folds for constant weights and is a
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, INT32, Array, DType, dtype_named
-from convflow.ir.graph import Op, Value
+from convflow.ir.graph import Op, Region, Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import views
 from convflow.ops.base import ints
 from convflow.ops.builder import Rule, Rules, emit
-from convflow.ops.contraction import Contraction, Lanes, RegisterTile
+from convflow.ops.contraction import Contraction, Dense, Lanes, RegisterTile
 from convflow.ops.convolution import Conv, Window
 from convflow.ops.joining import Pad
 from convflow.ops.matmul import MatMul
@@ -27,12 +27,16 @@ from convflow.transforms.algorithms import Layer, Transforms, choose_tile, choos
 from convflow.transforms.phases import split_into_phases
 from convflow.transforms.rewrites import RULES
 
+_MAX_FED_TAPS = 16  # weights that change are transformed on every run, at a cost that grows with its square
 _INT16: DType = np.dtype(np.int16)
 
 
-def lowering_rules(options: CodeOptions) -> Rules:
+def lowering_rules(options: CodeOptions, region: Region) -> Rules:
+    # With no other layer to hand over to, as in an eager call, a convolution has the caller's layout on both sides.
+    layers = [node.op for node in region.walk() if isinstance(node.op, Conv | MatMul | views.Transpose)]
+    alone = len(layers) == 1 and isinstance(layers[0], Conv) and not layers[0].transposed
     lowering: dict[type[Op], list[Rule]] = {
-        Conv: [*RULES[Conv], _without_products, split_into_phases, partial(_lower_conv, options)],
+        Conv: [*RULES[Conv], _without_products, split_into_phases, partial(_lower_conv, options, alone)],
         MatMul: [_without_products, partial(_lower_matmul, options)],
     }
     return RULES | lowering
@@ -46,13 +50,15 @@ def _unchanged(size: Dim) -> Window:
     return Window(1, 1, 1, 0, size)
 
 
-def _lower_conv(options: CodeOptions, op: Conv, x: Value, w: Value) -> Value:
+def _lower_conv(options: CodeOptions, channels_first: bool, op: Conv, x: Value, w: Value) -> Value:
     all_outputs, channels, *taps = ints(w.shape)
     w = emit(views.Reshape((op.groups, all_outputs // op.groups, channels, math.prod(taps))), w)
     x = views.move_axis(x, 1, -1)
     # The batch is one more axis of positions, so that many short inputs share a pass over the weights.
     windows = [_unchanged(x.shape[0]), *op.windows]
-    result = _contract(options, emit(views.Reshape((*x.shape[:-1], op.groups, channels)), x), w, windows)
+    result = _contract(
+        options, emit(views.Reshape((*x.shape[:-1], op.groups, channels)), x), w, windows, channels_first
+    )
     return views.move_axis(emit(views.Reshape((*(window.size for window in windows), all_outputs)), result), -1, 1)
 
 
@@ -70,23 +76,29 @@ def _lower_matmul(options: CodeOptions, op: MatMul, a: Value, b: Value) -> Value
     return views.transpose(result, [order.index(axis) for axis in range(a.rank)])
 
 
-def _contract(options: CodeOptions, x: Value, w: Value, windows: list[Window]) -> Value:
+def _contract(options: CodeOptions, x: Value, w: Value, windows: list[Window], channels_first: bool = False) -> Value:
     """`x` is [*positions, *groups, channels] and `w` is [*groups, outputs, channels, taps]."""
     kept = [axis for axis, window in enumerate(windows) if window != _unchanged(1) or x.shape[axis] != 1] or [0]
     x = emit(views.Reshape((*(x.shape[axis] for axis in kept), *x.shape[len(windows) :])), x)
     windows = [windows[axis] for axis in kept]
     layer = Layer.of(windows, w.shape)
-    tile = choose_tile(layer, options.target, x.dtype.itemsize, w.rank == 4 and w.shape[0] == x.shape[-2])
-    # Transforming weights that change would cost more than it saves on all but long inputs.
-    transforms = (
-        choose_transforms(layer, tile) if options.winograd and w.constant is not None and x.dtype == FLOAT32 else ()
+    tile = choose_tile(
+        layer, options.target, x.dtype.itemsize, w.rank == 4 and w.shape[0] == x.shape[-2], channels_first
     )
+    may_transform = options.winograd and x.dtype == FLOAT32 and (w.constant is not None or layer.taps <= _MAX_FED_TAPS)
+    transforms = choose_transforms(layer, tile) if may_transform else ()
     narrow = _narrow_dtype(options, x, w) if tile.across is Lanes.OUTPUTS and w.shape[-2] % 2 == 0 else None
     if narrow is not None and pairs_pay(layer, tile, transforms):
         x, w, tile, transforms = ew.cast(x, narrow), ew.cast(w, narrow), replace(tile, channels=2), ()
+    elif w.constant is None and tile.across is Lanes.OUTPUTS and layer.channels >= 32:
+        tile = replace(tile, interleaved_taps=layer.taps)
     operands = [x, _packed(w, tile)]
     if transforms and w.constant is not None:
         operands.append(_packed(constant(_transformed(w.constant, windows, transforms)), tile))
+    elif transforms:
+        matrix = _transformed(np.eye(layer.taps, dtype=FLOAT32), windows, transforms)
+        operands[1] = emit(Dense(), operands[1])
+        operands.append(_mixed_taps(operands[1], tile, matrix))
     return emit(Contraction(tuple(windows), w.shape[-3], tile, transforms), *operands)
 
 
@@ -112,12 +124,21 @@ def _packed(w: Value, tile: RegisterTile) -> Value:
     if any(amount != 0 for amount in filling):
         w = emit(Pad((0,) * w.rank, filling), w, constant(0, w.dtype))
     w = emit(views.Reshape((*w.shape[:axis], panels, tile.panel, *w.shape[axis + 1 :])), w)
-    w = views.move_axis(views.move_axis(w, -1, -2), axis + 1, -1)
+    w = views.move_axis(w if tile.interleaved_taps > 1 else views.move_axis(w, -1, -2), axis + 1, -1)
     if tile.channels > 1:
         *leading, channels, _ = w.shape
         pairs = emit(views.Reshape((*leading, channels // 2, 2, tile.panel)), w)
         w = emit(views.Reshape((*leading, channels // 2, 2 * tile.panel)), views.move_axis(pairs, -1, -2))
     return w
+
+
+def _mixed_taps(packed: Value, tile: RegisterTile, matrix: Array) -> Value:
+    """Packed weights, transformed at run time: row `j` of the matrix is what tap `j` adds to each new one."""
+    packed = views.move_axis(packed, -2, -3) if tile.interleaved_taps > 1 else packed
+    taps = (views.narrow(packed, packed.rank - 3, tap, 1) for tap in range(len(matrix)))
+    return reduce(
+        ew.add, (ew.multiply(tap, constant(row[:, None, None])) for tap, row in zip(taps, matrix, strict=True))
+    )
 
 
 def _transformed(w: Array, windows: list[Window], transforms: Transforms) -> Array:

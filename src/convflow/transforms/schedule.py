@@ -38,7 +38,7 @@ from convflow.ir.plan import (
     WriteSizes,
 )
 from convflow.ir.sizes import Dim, Shape, Symbol
-from convflow.ops.contraction import Contraction
+from convflow.ops.contraction import Contraction, Dense
 from convflow.ops.control import Control, OpenRank
 from convflow.ops.elementwise import Elementwise
 from convflow.ops.facts import ReadSizes
@@ -146,6 +146,8 @@ class Scheduler:
                 return self.concat(op, inputs)
             case Pad():
                 return self.pad(op, *inputs)
+            case Dense():
+                return Lazy(inputs[0].shape, self.dense(inputs[0]))
             case Contraction():
                 return self.contract(op, *inputs)
             case Borrow() | Read() | Write():
