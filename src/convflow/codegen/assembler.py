@@ -33,6 +33,7 @@ from convflow.ir.plan import (
     BindSizes,
     Branch,
     CallHost,
+    Contract,
     Extend,
     Kernel,
     Move,
@@ -41,6 +42,7 @@ from convflow.ir.plan import (
     Step,
     Verify,
     WriteSizes,
+    walk,
 )
 from convflow.ir.sizes import Dim
 from convflow.target import Target
@@ -79,6 +81,10 @@ class _Assembler:
             self.addresses[buffer] = table.new_register()
             open_sizes = [(axis, table.symbol(symbol)) for axis, symbol in enumerate(symbols) if symbol]
             inputs.append(InputPort(self.addresses[buffer], open_sizes))
+        # Weights that only back up transformed ones lie together, so that their pages are seldom mapped.
+        for step in walk(self.plan.steps):
+            if isinstance(step, Contract) and len(step.weights) > 1:
+                self.place_constant(step.weights[0][0].buffer)
         self.run(self.plan.steps)
         outputs = [
             OutputPort(self.addresses[buffer], dtype_name(buffer.element), [table.size(size) for size in shape])
@@ -105,6 +111,12 @@ class _Assembler:
             host_calls=self.host_calls,
             uses_handles=any(is_handle(buffer.element) for buffer, _ in (*self.plan.inputs, *self.plan.outputs)),
         )
+
+    def place_constant(self, buffer: Buffer) -> int:
+        if buffer.data is not None and buffer not in self.constant_offsets:
+            self.constant_offsets[buffer] = self.constant_bytes
+            self.constant_bytes += -(-buffer.data.nbytes // ALIGNMENT) * ALIGNMENT
+        return self.constant_offsets.get(buffer, 0)
 
     def constants(self) -> Array:
         memory = np.zeros(self.constant_bytes + ALIGNMENT, np.uint8)
@@ -217,10 +229,7 @@ class _Assembler:
             buffer, offset = argument.buffer, argument.offset * argument.buffer.dtype.itemsize
             if buffer.data is None:
                 return Register.ZERO if buffer.count == 0 else self.addresses[buffer], table.size(offset)
-            if buffer not in self.constant_offsets:
-                self.constant_offsets[buffer] = self.constant_bytes
-                self.constant_bytes += -(-buffer.data.nbytes // ALIGNMENT) * ALIGNMENT
-            return Register.CONSTANTS, table.size(offset + self.constant_offsets[buffer])
+            return Register.CONSTANTS, table.size(offset + self.place_constant(buffer))
         if isinstance(argument, Function):
             if argument not in self.functions:
                 self.functions[argument] = table.new_register()

@@ -50,7 +50,7 @@ def is_long_winded(found: Sequence[Expr]) -> bool:
     """Whether its chains of dependent instructions outrun what a core looks ahead, so that several vectors should go
     through them side by side."""
     return any(
-        isinstance(part, Apply) and 10 < FUNCTIONS[part.function].cost and part.dtype == FLOAT32 for part in found
+        isinstance(part, Apply) and FUNCTIONS[part.function].cost > 10 and part.dtype == FLOAT32 for part in found
     )
 
 
