@@ -1,5 +1,6 @@
 """From launching a process to Piper medium's first sentence, on two threads; and how time grows with length."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -13,6 +14,8 @@ from engines import on_convflow
 from racing import Settings, milliseconds, print_header, print_row, race, relative_error
 from support.piper import voice_feeds, voice_path
 from support.zoo import MODELS, noise
+
+import convflow as cf
 
 STARTS = {
     "ONNX Runtime": "onnxruntime",
@@ -45,6 +48,7 @@ def one_round(folder: Path) -> dict[str, tuple[float, float]]:
 
 
 def run(settings: Settings) -> None:
+    compileall.compile_dir(Path(cf.__file__).parent, quiet=1)  # as pip does when it installs a package
     rounds = []
     for _ in range(min(settings.rounds, 3)):
         with tempfile.TemporaryDirectory() as folder:

@@ -68,7 +68,7 @@ def _panel(space: Workspace, operand: int, indices: Sequence[Index], first_chann
 def _multiply(space: Workspace, tile: RegisterTile, dense: bool, depth: Dim) -> Reg:
     """The inner loops for a `depth` that is cut only at multiples of their unrolling."""
     whole = isinstance(depth, int) and depth % (UNROLL * space.registers.channels) == 0
-    kind = Depth.STRIDED if not dense else Depth.WHOLE if whole else Depth.DENSE
+    kind = Depth.SINGLE if depth == 1 else Depth.STRIDED if not dense else Depth.WHOLE if whole else Depth.DENSE
     return space.code.argument(multiply_function(space.code.target, space.element, space.total, tile, kind))
 
 

@@ -15,6 +15,7 @@ UNROLL = 4
 class Depth(enum.Enum):
     """What is known of the innermost loop."""
 
+    SINGLE = enum.auto()  # `depth` is 1
     STRIDED = enum.auto()
     DENSE = enum.auto()  # `depth_stride` is 1
     WHOLE = enum.auto()  # and `depth` is a positive multiple of `UNROLL` steps
@@ -55,6 +56,7 @@ class _Multiply:
     def __init__(self, target: Target, element: Type, total: Type, tile: RegisterTile, depth: Depth) -> None:
         self.code = Code(target, [POINTER] * 7 + [I64] * 8)
         job = Multiplication(*self.code.parameters)
+        job = job._replace(depth=1) if depth is Depth.SINGLE else job
         self.job = job if depth is Depth.STRIDED else job._replace(depth_stride=1)
         self.element, self.total, self.tile, self.depth = element, total, tile, depth
         # A pair of 16-bit channels moves as one 32-bit lane.
@@ -64,7 +66,7 @@ class _Multiply:
         code, job, tile = self.code, self.job, self.tile
         # The rows left over go to the lowest tile that holds them.
         heights = range(2, tile.rows, 2)
-        unroll = 1 if self.depth is Depth.STRIDED else UNROLL
+        unroll = 1 if self.depth in (Depth.SINGLE, Depth.STRIDED) else UNROLL
         # Each register tile fetches its share of the next weights, at an even pace.
         tiles = code.max((job.row_count + tile.rows // 2) // tile.rows, 1)
         pace = unroll * tile.panel * tile.interleaved_taps * self.lane.bits // 8 // tiles

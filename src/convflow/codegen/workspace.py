@@ -14,7 +14,7 @@ from convflow.codegen.prefetching import HEAD_WORDS, WishList
 from convflow.codegen.transposing import emit_map
 from convflow.ir import sizes
 from convflow.ir.executable import ALIGNMENT
-from convflow.ir.expressions import Affine, Buffer, Expr, load, loads, parts
+from convflow.ir.expressions import Affine, Buffer, Load, load, parts
 from convflow.ir.plan import Contract, Store
 from convflow.ir.sizes import Dim, Shape, nominal
 from convflow.ops.contraction import Lanes, plausible_sizes
@@ -78,7 +78,13 @@ class Workspace:
         ]
         pairs = zip(blocking.axes[:-1], blocking.tile, strict=False)
         lines = sizes.product(count * axis.stride + axis.covered_taps * axis.dilation for axis, count in pairs)
-        self.wish_list = code.carve(8 * (HEAD_WORDS + 2 * lines * (len(self.sources) + len(self.operands))))
+        self.wish_list = code.carve(
+            8
+            * (
+                HEAD_WORDS
+                + 2 * lines * width * (len(self.sources) * blocking.channels + len(self.operands) * blocking.tile[-1])
+            )
+        )
 
     def _layout(self, element: Type, extents: Sequence[Index], pitch: Dim, plane: Dim) -> tuple[Cursor, Index]:
         """Room for `plane` positions of `pitch` elements, over the kernel's axes, and how much of it is in use."""
@@ -93,29 +99,36 @@ class Workspace:
         """What this task will finish with, and what the next along the last axis will stage."""
         code, kernel, last, wishes = self.code, self.kernel, self.rank - 1, WishList(self.wish_list)
 
-        def wish_for(cursors: Cursors, shape: Shape, covered: Dim, extents: Sequence[Index]) -> None:
-            # Only whole rows of channels make long ranges; wider layers have arithmetic enough to hide behind.
+        def wish_for(cursors: Cursors, shape: Shape, most_channels: Dim, extents: Sequence[Index]) -> None:
+            # Channels last, only whole rows make long ranges; wider layers have arithmetic enough to hide behind.
             row = sizes.product(shape[self.rank :])
-            dense: list[Expr] = [leaf for leaf in loads(*cursors) if leaf.affine.strides[last] == row and not leaf.args]
-            if not dense or nominal(row) > nominal(covered) or self.blocking.axes[-1].mode is not Staging.WHOLE:
-                return
-            with ExitStack() as loops:
-                steps = [(axis, loops.enter_context(code.loop(0, extents[axis]))) for axis in range(last)]
-                for leaf in dense:
-                    cursor = cursors[leaf].moved(steps)
-                    wishes.add(cursor.base, extents[last] * cursor.strides[last] * leaf.dtype.itemsize)
+            channels_last = row if nominal(row) <= nominal(most_channels) else None
+            for leaf in (leaf for leaf in cursors if isinstance(leaf, Load) and not leaf.args):
+                stride = leaf.affine.strides[last]
+                if stride in (1, channels_last) and (stride == 1 or self.blocking.axes[-1].mode is Staging.WHOLE):
+                    axes = [axis for axis in range(len(shape) if stride == 1 else last) if axis != last]
+                    with ExitStack() as loops:
+                        moving = filter(cursors[leaf].moves_along, axes)
+                        cursor = cursors[leaf].moved(
+                            [(a, loops.enter_context(code.loop(0, extents[a]))) for a in moving]
+                        )
+                        wishes.add(cursor.base, extents[last] * cursor.strides[last] * leaf.dtype.itemsize)
 
         width = sizes.product(self.blocking.tile[self.rank : -1])
-        wish_for(
-            self.operands,
-            kernel.shape,
-            width * MAX_OUTPUTS if self.across is Lanes.OUTPUTS else width * self.blocking.tile[-1],
-            self.box.extents,
-        )
-        advance = self.box.extents[last] * self.axes[last].stride
-        starts = [*self.corners[:-1], self.corners[-1] + self.lengths[-1]]
-        following = {leaf: cursor.moved(enumerate(starts)) for leaf, cursor in self.sources.items()}
-        wish_for(following, kernel.source_shape, width * self.blocking.channels, [*self.lengths[:-1], advance])
+        outputs = MAX_OUTPUTS if self.across is Lanes.OUTPUTS else self.blocking.tile[-1]
+        wish_for(self.operands, kernel.shape, width * outputs, self.box.extents)
+        if all(axis.mode is not Staging.BY_TAP for axis in self.axes):
+            reach = [length * axis.step for length, axis in zip(self.lengths, self.axes, strict=True)]
+            starts = [*self.corners[:-1], self.corners[-1] + reach[-1], *self.box.starts[self.rank : -1]]
+            following = {leaf: cursor.moved(enumerate(starts)) for leaf, cursor in self.sources.items()}
+            advance = self.box.extents[last] * self.axes[last].stride
+            extents = [
+                *self.lengths[:-1],
+                advance,
+                *self.box.extents[self.rank : -1],
+                code.size(self.blocking.channels),
+            ]
+            wish_for(following, kernel.source_shape, width * self.blocking.channels, extents)
         growth = math.prod(transform.points / transform.outputs for transform in self.op.transforms if transform)
         each = self.registers.rows * self.registers.columns * self.registers.lanes
         wishes.close(code.argument(sizes.maximum(sizes.product(self.blocking.tile) * int(8 * growth) // (8 * each), 1)))
