@@ -138,6 +138,12 @@ def test_index_out_of_range(op_type, index, every_cpu):
     assert program.run(feeds)["y"][0] == (feeds["u"][-1] if op_type == "ScatterElements" else feeds["x"][0])
 
 
+def test_an_absurd_stride_is_refused_without_filling_memory():
+    data = model([node("ConvTranspose", "x w", strides=[2**45])], {"x": X}, {"w": normal(2, 3, 3)})
+    with pytest.raises(cf.LimitError, match="bytes"):
+        compiled(data).run({"x": X})
+
+
 def test_shapes_that_do_not_broadcast():
     program = compiled(model([node("Add", "a b", name="sum")], {"a": normal(2), "b": normal(2)}, open_axes="all"))
     with pytest.raises(cf.InputError, match=r"'sum' \(Add\): the shapes \[3\] and \[4\] do not broadcast"):

@@ -23,10 +23,11 @@ from convflow.ops.joining import Concat
 from convflow.ops.sources import constant
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Phases:
     """Neighbouring phases with one window; `taps` has a row for each. No window means that no tap lands here."""
 
+    count: int
     taps: list[list[int]]
     window: Window | None
 
@@ -36,18 +37,24 @@ def _steps(window: Window) -> Dim:
 
 
 def _phases(window: Window) -> list[_Phases]:
-    taps: list[list[int]] = [[] for _ in range(window.stride)]
+    """In time that depends on the taps alone, however large the stride."""
+    taps: dict[int, list[int]] = {}
     for tap in reversed(range(window.taps)):
-        taps[tap * window.dilation % window.stride].append(tap)
+        taps.setdefault(tap * window.dilation % window.stride, []).append(tap)
     dilation = window.dilation // math.gcd(window.dilation, window.stride)
-
-    def plain(row: list[int]) -> Window | None:
-        if not row:
-            return None
+    runs: list[_Phases] = []
+    covered = 0
+    for phase, row in sorted(taps.items()):
+        if phase > covered:
+            runs.append(_Phases(phase - covered, [], None))
         before = row[0] * window.dilation // window.stride - window.before // window.stride
-        return Window(len(row), 1, dilation, before, _steps(window))
-
-    return [_Phases(list(rows), shared) for shared, rows in itertools.groupby(taps, plain)]
+        plain = Window(len(row), 1, dilation, before, _steps(window))
+        if not runs or runs[-1].window != plain:
+            runs.append(_Phases(0, [], plain))
+        runs[-1].count += 1
+        runs[-1].taps.append(row)
+        covered = phase + 1
+    return runs + [_Phases(window.stride - covered, [], None)] * (covered < window.stride)
 
 
 def split_into_phases(op: Conv, x: Value, w: Value) -> Value | None:
@@ -60,7 +67,7 @@ def split_into_phases(op: Conv, x: Value, w: Value) -> Value | None:
 
     def convolve(chosen: list[_Phases]) -> Value:
         """[batch, step, phase, step, phase, ..., groups, outputs]"""
-        counts = [len(phases.taps) for phases in chosen]
+        counts = [phases.count for phases in chosen]
         windows = tuple(phases.window for phases in chosen if phases.window is not None)
         if len(windows) < rank:
             return ew.full([batch, *itertools.chain(*zip(steps, counts, strict=True)), groups, outputs], 0, x.dtype)
