@@ -13,7 +13,7 @@ from convflow.codegen.builder import Index
 from convflow.ir import sizes
 from convflow.ir.plan import Contract
 from convflow.ir.sizes import Dim, Shape, nominal
-from convflow.ops.contraction import Contraction, Lanes, plausible_sizes
+from convflow.ops.contraction import Contraction, Lanes, growth, plausible_sizes
 from convflow.ops.convolution import Window
 from convflow.ops.winograd import Winograd
 from convflow.target import Target
@@ -189,8 +189,7 @@ def choose_blocking(kernel: Contract, target: Target) -> Blocking:
     units = [count * window.dilation if count > 1 else 1 for count, window in zip(per_row, windows, strict=True)]
     if registers.across is Lanes.POSITIONS:
         per_row[-1] = units[-1] = registers.lanes
-    growth = math.prod(transform.points / transform.outputs for transform in transforms if transform)
-    position_elements = max(width * (nominal(channels) * spread * growth + outputs), 1)
+    position_elements = max(width * (nominal(channels) * spread * growth(transforms) + outputs), 1)
     products = max(width * nominal(all_channels) * taps * outputs, 1)
     wanted = _WINOGRAD_ROWS * math.prod(per_row) if op.transforms else _MAX_ROWS
     count = min(

@@ -1,6 +1,5 @@
 """One task of a contraction: its box, its scratch memory, and the way data gets into and out of that."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,7 +16,7 @@ from convflow.ir.executable import ALIGNMENT
 from convflow.ir.expressions import Affine, Buffer, Load, load, parts
 from convflow.ir.plan import Contract, Store
 from convflow.ir.sizes import Dim, Shape, nominal
-from convflow.ops.contraction import Lanes, plausible_sizes
+from convflow.ops.contraction import Lanes, growth, plausible_sizes
 
 
 def dense_strides(extents: Sequence[Index], innermost: Index) -> tuple[list[Index], Index]:
@@ -129,9 +128,12 @@ class Workspace:
                 code.size(self.blocking.channels),
             ]
             wish_for(following, kernel.source_shape, width * self.blocking.channels, extents)
-        growth = math.prod(transform.points / transform.outputs for transform in self.op.transforms if transform)
         each = self.registers.rows * self.registers.columns * self.registers.lanes
-        wishes.close(code.argument(sizes.maximum(sizes.product(self.blocking.tile) * int(8 * growth) // (8 * each), 1)))
+        wishes.close(
+            code.argument(
+                sizes.maximum(sizes.product(self.blocking.tile) * int(8 * growth(self.op.transforms)) // (8 * each), 1)
+            )
+        )
 
     def fill_tables(
         self, axes: Sequence[StagedAxis[Index]], rows: Sequence[Index], strides: Sequence[Index], tap_axes: int

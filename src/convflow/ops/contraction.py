@@ -67,6 +67,11 @@ def _sum_dtype(dtype: DType, tile: RegisterTile) -> DType:
     return dtype if tile.channels == 1 else INT32 if is_integer(dtype) else FLOAT32
 
 
+def growth(transforms: Sequence[Winograd | None]) -> float:
+    """Transformed elements for each plain one."""
+    return math.prod(transform.points / transform.outputs for transform in transforms if transform)
+
+
 def amplification(transforms: Sequence[Winograd | None]) -> float:
     return math.prod(transform.amplification for transform in transforms if transform)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer
+from convflow.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, DType, is_float, is_integer
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import reductions
@@ -13,7 +13,6 @@ from convflow.ops.builder import refuse, same_dtype
 from convflow.ops.matmul import matmul
 
 UINT8: DType = np.dtype(np.uint8)
-_INT16: DType = np.dtype(np.int16)
 
 
 def quantize(scaled: Value, zero_point: Value | None, dtype: DType, saturate: bool = True) -> Value:
@@ -58,10 +57,10 @@ def _offsets(x: Value, zero_point: Value | None) -> Value:
     """`x - zero_point` as int32, by way of int16: that tells the back end that it can multiply them in pairs."""
     if not is_integer(x.dtype) or x.dtype.itemsize != 1:
         raise refuse("expected int8 or uint8, but got ", x)
-    offsets = ew.cast(x, _INT16)
+    offsets = ew.cast(x, INT16)
     if zero_point is not None:
         same_dtype(x, zero_point)
-        offsets = ew.subtract(offsets, ew.cast(zero_point, _INT16))
+        offsets = ew.subtract(offsets, ew.cast(zero_point, INT16))
     return ew.cast(offsets, INT32)
 
 

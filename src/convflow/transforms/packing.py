@@ -10,7 +10,7 @@ from functools import partial, reduce
 import numpy as np
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT32, INT32, Array, DType, dtype_named
+from convflow.ir.dtypes import FLOAT32, INT16, INT32, Array, DType, dtype_named
 from convflow.ir.graph import Op, Region, Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
@@ -28,7 +28,6 @@ from convflow.transforms.phases import split_into_phases
 from convflow.transforms.rewrites import RULES
 
 _MAX_FED_TAPS = 16  # weights that change are transformed on every run, at a cost that grows with its square
-_INT16: DType = np.dtype(np.int16)
 
 
 def lowering_rules(options: CodeOptions, region: Region) -> Rules:
@@ -106,7 +105,7 @@ def _narrow_dtype(options: CodeOptions, x: Value, w: Value) -> DType | None:
     """A 16-bit type that the operands may be multiplied in."""
     if x.dtype == FLOAT32 and options.bfloat16:
         return dtype_named("bfloat16")
-    return _INT16 if x.dtype == INT32 and _fits_int16(x) and _fits_int16(w) else None
+    return INT16 if x.dtype == INT32 and _fits_int16(x) and _fits_int16(w) else None
 
 
 def _fits_int16(value: Value) -> bool:
@@ -114,7 +113,7 @@ def _fits_int16(value: Value) -> bool:
         value = value.operands[0]
     if value.constant is not None:
         return bool(value.constant.min() >= -(2**15) and value.constant.max() < 2**15)
-    return value.op == ew.Elementwise("cast", INT32) and np.can_cast(value.operands[0].dtype, _INT16)
+    return value.op == ew.Elementwise("cast", INT32) and np.can_cast(value.operands[0].dtype, INT16)
 
 
 def _packed(w: Value, tile: RegisterTile) -> Value:
