@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import resident
 
 engine, model, feeds_path, out = sys.argv[1:]
 feeds = dict(np.load(feeds_path))
@@ -22,5 +23,4 @@ else:
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 2}
     samples = openvino.Core().compile_model(model, "CPU", config)(feeds)[0]
 np.save(out, samples)
-with open("/proc/self/status") as status:
-    print(next(line.split()[1] for line in status if line.startswith("VmHWM")))
+print(resident.peak())

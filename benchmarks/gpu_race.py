@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from layers import LAYER_COLUMN, SPEECH_LAYERS, Layer
-from racing import milliseconds, print_header, print_row, relative_error, take_turn
+from racing import check, milliseconds, print_header, print_row, take_turn
 from support.models import model, normal
 
 import convflow as cf
@@ -56,9 +56,8 @@ class Contestants:
         return lambda: next(iter(self._program.run(feeds).values())), theirs
 
 
-def check(case: object, ours: object, theirs: torch.Tensor) -> None:
-    if not (error := relative_error(ours, theirs.cpu().numpy())) <= _TOLERANCE:
-        raise SystemExit(f"{case}: the answers of convflow and PyTorch differ by {error:.2g}")
+def compare(case: object, ours: object, theirs: torch.Tensor) -> None:
+    check(f"the answer for {case}", ours, theirs.cpu().numpy(), _TOLERANCE)
 
 
 def race_layer(cuda: Cuda, layer: Layer, rounds: int) -> list[float]:
@@ -67,7 +66,7 @@ def race_layer(cuda: Cuda, layer: Layer, rounds: int) -> list[float]:
     w, bias = map(cuda.for_pytorch, weights.values())
     options = layer.stride, layer.padding, layer.dilation, layer.groups
     calls = Contestants(cuda, program, lambda x: torch.conv1d(x, w, bias, *options)).calls(x)
-    check(layer, *(call() for call in calls))
+    compare(layer, *(call() for call in calls))
     turns = [[take_turn(call) for call in calls] for _ in range(rounds)]
     return [statistics.median(seconds) for seconds in zip(*turns, strict=True)]
 
@@ -132,7 +131,7 @@ def race_decoder(cuda: Cuda, lengths: Sequence[int], channels: int = 512) -> flo
                 start = time.perf_counter()
                 answers.append(call())
                 seconds.append(time.perf_counter() - start)
-            check(f"HiFi-GAN on {length} frames", *answers)
+            compare(f"HiFi-GAN on {length} frames", *answers)
             times.append(seconds)
     ours, theirs = np.mean(times[1:], axis=0)
     print_header("A new length at every call (mean ms)", ["Model", "convflow", "PyTorch", "Speed-up (target: 2)"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_SETTLE_SECONDS = 0.06  # peers' idle threads spin for a while, and would slow whoever runs next
+_SETTLE_SECONDS = 0.06
 _TURN_SECONDS = 0.15
 
 
@@ -21,11 +21,23 @@ class Settings:
         return self.only.lower() in case.lower()
 
 
-def relative_error(actual: object, expected: object) -> float:
+def _relative_error(actual: object, expected: object) -> float:
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     if actual.shape != expected.shape:
         return float("inf")
     return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+
+
+def check(what: object, actual: object, expected: object, tolerance: float) -> float:
+    """Ends the benchmark if an answer is wrong. Otherwise gives its relative L2 error."""
+    if not (error := _relative_error(actual, expected)) <= tolerance:
+        raise SystemExit(f"{what} is off by {error:.2g}")
+    return error
+
+
+def settle() -> None:
+    """Peers' idle threads spin for a while, and would slow whoever runs next."""
+    time.sleep(_SETTLE_SECONDS)
 
 
 def race(runners: Mapping[str, Callable[[], object]], rounds: int, tolerance: float | None = 1e-4) -> dict[str, float]:
@@ -34,14 +46,13 @@ def race(runners: Mapping[str, Callable[[], object]], rounds: int, tolerance: fl
     A runner in another process has a method `take_turn`, with which it times itself there.
     """
     answers = {name: np.array(run()) for name, run in runners.items()}
-    for name, answer in answers.items():
-        error = relative_error(next(iter(answers.values())), answer)
-        if tolerance is not None and not error <= tolerance:
-            raise SystemExit(f"the answers of {next(iter(answers))} and {name} differ by {error:.2g}")
+    first, *peers = answers
+    for peer in peers if tolerance is not None else ():
+        check(f"the answer of {first}, against that of {peer},", answers[first], answers[peer], tolerance)
     turns: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
-            time.sleep(_SETTLE_SECONDS)
+            settle()
             turns[name].append(run.take_turn() if hasattr(run, "take_turn") else take_turn(run))
     return {name: statistics.median(seconds) for name, seconds in turns.items()}
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from racing import Settings, print_header, print_row, relative_error
+from racing import Settings, check, print_header, print_row
 from support.tensorflow import CASES
 from support.zoo import MODELS
 
@@ -41,7 +41,7 @@ def measured(case: Case, shape: Sequence[int], threads: int, limit: str | None, 
     """Seconds for each sample, and bytes. An unlimited run is timed once its memory is in place."""
     options = {"outputs": case.outputs, "threads": threads, "memory_limit": limit}
     job = {"model": str(case.model), "options": options, "shape": shape, "warm_ups": limit is None, "save": save}
-    command = [sys.executable, Path(__file__).with_name("peak_run.py"), json.dumps(job)]
+    command = [sys.executable, Path(__file__).with_name("bounded_run.py"), json.dumps(job)]
     seconds, growth = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return seconds / math.prod(shape), growth
 
@@ -51,8 +51,7 @@ def report(case: Case, threads: int, rounds: int, limit: str = LIMIT) -> None:
         paths = [str(Path(folder) / name) for name in ("limited.npy", "unlimited.npy")]
         measured(case, case.short, threads, limit, paths[0])  # this also fills the cache
         unlimited = statistics.median(measured(case, case.short, threads, None, paths[1])[0] for _ in range(rounds))
-        if not (error := relative_error(*map(np.load, paths))) <= 1e-5:
-            raise SystemExit(f"the answer of {case.name} in tiles is off by {error:.2g}")
+        check(f"the answer of {case.name} in tiles", *map(np.load, paths), 1e-5)
     limited, growth = measured(case, case.long, threads, limit)
     short = " x ".join(str(size) for size in case.short if size > 1)
     times = f"{limited * 1e9:.0f}", f"{unlimited * 1e9:.0f} (on {short})", f"{limited / unlimited:.2f}x"

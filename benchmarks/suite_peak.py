@@ -6,7 +6,7 @@ from collections.abc import Callable
 from engines import on_onnxruntime
 from layers import LAYER_COLUMN, SPEECH_LAYERS, Layer
 from peak import Peak
-from racing import Settings, print_header, print_row, relative_error
+from racing import Settings, check, print_header, print_row
 from support.models import model, node, normal
 
 import convflow as cf
@@ -19,8 +19,7 @@ def rate_inside_a_graph(layer: Layer, winograd: bool) -> Callable[[], float]:
     neighbours = {"u": normal(layer.channels, 8, 1), "v": normal(8, layer.outputs, 1)}
     data = model(nodes, feeds, layer.weights() | neighbours, open_axes=[-1])
     program = cf.compile(cf.load(data), threads=1, winograd=winograd)
-    if not relative_error(program.run(feeds)["y"], on_onnxruntime(data, feeds, 1)()) < 1e-4:
-        raise SystemExit(f"the answer for {layer} is wrong")
+    check(f"the answer for {layer}", program.run(feeds)["y"], on_onnxruntime(data, feeds, 1)(), 1e-4)
     return lambda: next(row.flops / row.seconds for row in program.profile(feeds) if row.name == "layer")
 
 

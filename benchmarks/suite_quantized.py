@@ -2,7 +2,7 @@
 
 from engines import on_convflow, on_onnxruntime
 from onnxruntime import quantization
-from racing import Settings, milliseconds, print_header, print_row, race, relative_error
+from racing import Settings, check, milliseconds, print_header, print_row, race
 from support.zoo import MODELS, made_once, on_hub
 
 
@@ -41,9 +41,7 @@ def run(settings: Settings) -> None:
         for threads in settings.threads if settings.wants(f"{name} {form}") else ():
             quantized = on_convflow(path(), feeds, threads)
             # A value that rounds the other way moves a whole step, so engines agree only loosely.
-            error = relative_error(quantized(), on_onnxruntime(path(), feeds, threads)())
-            if not error < 0.15:
-                raise SystemExit(f"the answers for {name} ({form}) differ by {error:.2g}")
+            error = check(f"{name} ({form})", quantized(), on_onnxruntime(path(), feeds, threads)(), 0.15)
             engines = {"float": on_convflow(MODELS[name].path(), feeds, threads), "quantized": quantized}
             wide, narrow = race(engines, settings.rounds, tolerance=None).values()
             print_row(name, form, threads, *map(milliseconds, (wide, narrow)), f"{wide / narrow:.2f}x", f"{error:.1g}")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from engines import on_convflow
-from racing import Settings, milliseconds, print_header, print_row, race, relative_error
+from racing import Settings, check, milliseconds, print_header, print_row, race
 from support.piper import voice_feeds, voice_path
 from support.zoo import MODELS, noise
 
@@ -40,10 +40,9 @@ def one_round(folder: Path) -> dict[str, tuple[float, float]]:
         ]
         start = time.perf_counter()
         done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, check=True)
-        results[name] = time.perf_counter() - start, int(done.stdout.split()[-1]) / 1024
+        results[name] = time.perf_counter() - start, int(done.stdout.split()[-1]) / 2**20
         answers.append(np.load(folder / "out.npy"))
-        if not relative_error(answers[-1], answers[0]) < 1e-3:
-            raise SystemExit(f"the answer of {name} is wrong")
+        check(f"the answer of {name}", answers[-1], answers[0], 1e-3)
     return results
 
 

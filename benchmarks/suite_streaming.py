@@ -1,13 +1,12 @@
 """Streams on two threads: Piper's first audio, a causal stack fed 10 ms pieces, and an hour of input."""
 
-import os
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
+import resident
 from engines import on_onnxruntime
-from racing import Settings, milliseconds, print_header, print_row, race, relative_error
+from racing import Settings, check, milliseconds, print_header, print_row, race, settle
 from support.models import model, node, normal
 from support.piper import VOICES, voice_feeds, voice_path
 
@@ -16,17 +15,11 @@ import convflow as cf
 THREADS = 2
 PIPER_RATE, FIRST_SECONDS = 22050, 0.04
 RATE, PIECE = 16000, 160
-_SETTLE_SECONDS = 0.06
-
-
-def check(what: str, actual: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
-    if not (error := relative_error(actual, expected)) <= tolerance:
-        raise SystemExit(f"{what} differs by {error:.2g}")
 
 
 def playback(program: cf.Program, feeds: dict[str, np.ndarray]) -> tuple[float, float]:
     """Seconds until there is enough to play, and the least audio left to play when a later piece arrives."""
-    time.sleep(_SETTLE_SECONDS)
+    settle()
     start = time.perf_counter()
     arrivals = [(time.perf_counter() - start, piece["output"].size / PIPER_RATE) for piece in program.chunks(feeds)]
     first, heard, margins = None, 0.0, []
@@ -87,7 +80,7 @@ def small_pieces(channels: int, layers: int, rounds: int) -> None:
     check("the receptive field's result", rerun()[..., -PIECE:], whole[..., -PIECE:], 1e-5)
     pushes, reruns = [], []
     for _ in range(rounds):
-        time.sleep(_SETTLE_SECONDS)
+        settle()
         results = []
         for piece in np.split(audio, 1000, -1):
             start = time.perf_counter()
@@ -100,10 +93,6 @@ def small_pieces(channels: int, layers: int, rounds: int) -> None:
     print_row(f"{layers} layers of {channels}", history + 1, *map(milliseconds, times), f"{peer / mean:.1f}x")
 
 
-def resident_mebibytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
-
-
 def an_hour() -> None:
     data, history = causal_stack(16, 8)
     stream = cf.stream(cf.load(data), {"audio": -1}, threads=THREADS)
@@ -113,7 +102,7 @@ def an_hour() -> None:
         for piece in np.split(minute, np.sort(random.integers(0, 59 * RATE, 500)), -1):
             last = stream.push({"audio": piece})["y"]
             made += last.size
-        memory.append(resident_mebibytes())
+        memory.append(resident.now() / 2**20)
     seconds = time.perf_counter() - start
     if made + stream.flush()["y"].size != 60 * minute.size:
         raise SystemExit("the hour's output has the wrong length")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import training_steps
-from racing import Settings, milliseconds, print_header, print_row, race, relative_error
+from racing import Settings, check, milliseconds, print_header, print_row, race
 from training_steps import ENGINES, NETWORKS
 
 _CHECKED_STEPS = 4
@@ -20,8 +20,8 @@ def peak_megabytes(name: str, engine: str, threads: int) -> str:
 def report(name: str, threads: int, rounds: int) -> None:
     steps = {engine: prepare(NETWORKS[name](), threads) for engine, prepare in ENGINES.items()}
     ours, *theirs = ([step() for _ in range(_CHECKED_STEPS)] for step in steps.values())
-    if not (error := max(relative_error(ours, losses) for losses in theirs)) <= 1e-3:
-        raise SystemExit(f"the losses of {name} differ from PyTorch's by {error:.2g}")
+    for losses in theirs:
+        check(f"the loss of {name}", ours, losses, 1e-3)
     seconds = race(steps, rounds, tolerance=None)
     own, peer = seconds.pop("convflow"), min(seconds, key=seconds.__getitem__)
     memory = (peak_megabytes(name, engine, threads) for engine in ("convflow", peer))

@@ -3,14 +3,13 @@
 As a script, `training_steps.py NETWORK ENGINE THREADS` prints peak resident bytes: what full steps add, and in all.
 """
 
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
+import resident
 
 DILATIONS = (1, 2, 4, 8, 16, 32)
 WIDTHS = (3, 32, 64, 128)
@@ -144,17 +143,13 @@ def on_pytorch_channels_last(network: Network, threads: int) -> Step:
 ENGINES = {"convflow": on_convflow, "PyTorch": on_pytorch, "PyTorch, channels last": on_pytorch_channels_last}
 
 
-def _status(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def _print_memory(name: str, engine: str, threads: str) -> None:
     step = ENGINES[engine](NETWORKS[name](), int(threads))
     step(batch=1)  # each engine loads and compiles what it needs
-    before = _status("VmRSS")
+    before = resident.now()
     for _ in range(3):
         step()
-    print(_status("VmHWM") - before, _status("VmHWM"))
+    print(resident.peak() - before, resident.peak())
 
 
 if __name__ == "__main__":

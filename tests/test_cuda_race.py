@@ -30,7 +30,7 @@ def test_layers(capsys):
     layers = [Layer(4, 8, 3, 1, 2, [50]), Layer(1, 8, 4, 2, 1, [40])]
     assert gpu_race.race_layers(HalfOnCpu(), layers, 1) > 0
     assert "Geometric mean" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="differ"):
+    with pytest.raises(SystemExit, match="is off by"):
         gpu_race.race_layers(Mistaken(), layers, 1)
 
 

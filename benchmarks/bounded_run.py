@@ -1,22 +1,16 @@
-"""Runs a model once, in a process of its own: peak_run.py JOB, where the job is JSON (see suite_memory.py).
+"""Runs a model once, in a process of its own: bounded_run.py JOB, where the job is JSON (see suite_memory.py).
 
 Prints the seconds, and the bytes by which resident memory rose beyond the input and the result.
 """
 
 import json
-import re
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
+import resident
 
 import convflow as cf
-
-
-def status(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
 
 job = json.loads(sys.argv[1])
 program = cf.compile(cf.load(job["model"]), **job["options"])
@@ -24,9 +18,9 @@ name = program.inputs[0].name
 x = np.random.default_rng(0).random(job["shape"], np.float32)
 for _ in range(job["warm_ups"]):
     program.run({name: x})
-before, started = status("VmRSS"), time.perf_counter()
+before, started = resident.now(), time.perf_counter()
 (y,) = program.run({name: x}).values()
-seconds, growth = time.perf_counter() - started, status("VmHWM") - before - y.nbytes
+seconds, growth = time.perf_counter() - started, resident.peak() - before - y.nbytes
 if job["save"]:
     np.save(job["save"], y)
 print(json.dumps([seconds, growth]))
