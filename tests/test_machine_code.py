@@ -14,7 +14,7 @@ from convflow.codegen.multiply import Depth, multiply_function
 from convflow.frontend import options
 from convflow.ops.contraction import Lanes, RegisterTile
 from convflow.target import current_target, describe
-from convflow.transforms.algorithms import register_tiles
+from convflow.transforms.lowering.algorithms import register_tiles
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction sets are x86's")
 

@@ -9,7 +9,7 @@ from support.models import assert_same, model, node, normal, run
 from torch.nn import functional
 
 from convflow.frontend import options
-from convflow.transforms import packing
+from convflow.transforms.lowering import products
 
 
 def both(x, w, open_axes=(), stride=1, dilation=1, pad=0, group=1):
@@ -45,7 +45,7 @@ def test_zeros_really_are_skipped(monkeypatch, every_cpu):
     x, w = normal(1, 64, 100) - 2, normal(128, 64, 1)
     x[:, 7], w[:, 7] = -1, np.inf
     assert np.isnan(both(x, w)[0]).all()
-    monkeypatch.setattr(packing, "_is_finite", lambda w: True)
+    monkeypatch.setattr(products, "is_finite_constant", lambda w: True)
     assert np.isfinite(both(x, 2 * w)[0]).all()
 
 
@@ -55,3 +55,11 @@ def test_what_is_not_finite_is_not_skipped(every_cpu, bad):
     x[0, 5, 100] = bad
     actual, expected = both(x, w, stride=2)
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_layer_may_follow_a_product_along_an_axis():
+    """The search for a rectifier once took that reduction for a scaling, which has two operands."""
+    x, w = normal(3, 2, 4), normal(4, 5, seed=1)
+    nodes = [node("ReduceProd", "x axis", "p"), node("MatMul", "p w")]
+    (actual,) = run(model(nodes, {"x": x}, {"w": w, "axis": np.array([1])}), {"x": x})
+    np.testing.assert_allclose(actual, x.prod(1, keepdims=True) @ w, rtol=1e-5, atol=1e-6)

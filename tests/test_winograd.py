@@ -9,7 +9,7 @@ from support.models import assert_same, model, node, normal, relative_error, run
 from torch.nn import functional
 
 from convflow.ops.winograd import POINT_COUNTS, Winograd
-from convflow.transforms import algorithms, packing
+from convflow.transforms.lowering import algorithms, products
 
 
 def both(x, w, open_axes=(-1,), strides=1, dilations=1, pads=0, group=1, fed=False, **options):
@@ -52,7 +52,7 @@ def test_any_transform_on_any_layer(every_cpu, data, rank):
     x = normal(data.draw(st.integers(1, 2)), group * channels, *sizes)
     w = normal(group * outputs, channels, *[taps] * rank, seed=sum(picks))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "choose_transforms", choose_any)
+        patch.setattr(products, "choose_transforms", choose_any)
         actual, expected = both(
             x, w, data.draw(st.sampled_from([(), "all"])), stride, dilation, 2, group, data.draw(st.booleans())
         )

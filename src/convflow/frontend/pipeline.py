@@ -19,10 +19,10 @@ from convflow.locks import ExclusiveWork
 from convflow.ops.control import OpenRank
 from convflow.target import CodeOptions
 from convflow.transforms.channel_scales import fold_channel_scales
-from convflow.transforms.hoisting import hoist_packing
-from convflow.transforms.packing import lowering_rules
+from convflow.transforms.lowering.hoisting import hoist_packing
+from convflow.transforms.lowering.rules import lowering_rules
 from convflow.transforms.rebuild import rebuild
-from convflow.transforms.schedule import schedule
+from convflow.transforms.scheduling.scheduler import schedule
 from convflow.transforms.specialize import Cut
 
 lock = ExclusiveWork()

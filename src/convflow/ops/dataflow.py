@@ -1,7 +1,7 @@
 """Control flow and variables as source graphs hold them, with TensorFlow's meaning.
 
-`convflow.transforms.variables` and `convflow.transforms.raising` replace every Switch, Merge and variable before a
-graph is specialised, so their `expand` only tells the types that their outputs have when they are alive.
+`convflow.transforms.dataflow` replaces every Switch, Merge and variable before a graph is specialised, so their
+`expand` only tells the types that their outputs have when they are alive.
 """
 
 from collections.abc import Callable, Sequence

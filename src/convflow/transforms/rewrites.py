@@ -27,10 +27,15 @@ def rewrite(*op_types: type[Op]) -> Callable[[Rule], Rule]:
     return register
 
 
-def uniform_value(value: Value) -> float | None:
-    """The one number that fills a tensor, if that is known."""
+def beneath_views(value: Value) -> Value:
     while isinstance(value.op, View):
         value = value.operands[0]
+    return value
+
+
+def uniform_value(value: Value) -> float | None:
+    """The one number that fills a tensor, if that is known."""
+    value = beneath_views(value)
     distinct = None if value.constant is None else compact(value.constant)
     return None if distinct is None or distinct.size != 1 else distinct.item()
 

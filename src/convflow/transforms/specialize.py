@@ -20,13 +20,13 @@ from convflow.ops.control import as_output
 from convflow.ops.dataflow import StoredVariable
 from convflow.ops.expansion import expand_nodes, expanded
 from convflow.ops.facts import Undetermined
-from convflow.transforms.framing import gather_frames
-from convflow.transforms.raising import raise_switches
+from convflow.transforms.dataflow.framing import gather_frames
+from convflow.transforms.dataflow.raising import raise_switches
+from convflow.transforms.dataflow.variables import thread_variables
+from convflow.transforms.dataflow.watching import watch_uses
 from convflow.transforms.rebuild import rebuild
 from convflow.transforms.rewrites import RULES
 from convflow.transforms.streaming.rules import STREAM_RULES
-from convflow.transforms.variables import thread_variables
-from convflow.transforms.watching import watch_uses
 
 
 class Cut:

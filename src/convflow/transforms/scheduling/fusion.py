@@ -16,7 +16,7 @@ from convflow.ir.expressions import Affine, Buffer, Expr, Load, Reduction, loads
 from convflow.ir.graph import Origin
 from convflow.ir.plan import Extend, Kernel, Loops, Move, Repeat, Step, Store, WriteSizes
 from convflow.ir.sizes import Shape, Symbol
-from convflow.transforms.lazy import Lazy
+from convflow.transforms.scheduling.lazy import Lazy
 
 _MAX_PARTS = 160
 _MAX_STORES = 96

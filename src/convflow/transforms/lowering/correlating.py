@@ -15,7 +15,7 @@ from convflow.ops.correlation import Correlation
 from convflow.ops.matmul import MatMul
 from convflow.ops.reductions import reduce
 from convflow.target import CodeOptions
-from convflow.transforms.algorithms import Layer, choose_correlation
+from convflow.transforms.lowering.algorithms import Layer, choose_correlation
 
 _WANTED_TASKS = 16
 _TASK_WEIGHTS = 1 << 15

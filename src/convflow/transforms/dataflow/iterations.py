@@ -13,10 +13,10 @@ from convflow.ir.graph import Node, Region, Value
 from convflow.ops.dataflow import Assertion, Merge, Pass, Update
 from convflow.ops.frames import ABSENT, Frame
 from convflow.ops.guarded import Forward, Hold, Iterate
-from convflow.transforms.guards import ALWAYS, Guard, covers, excludes, implies
+from convflow.transforms.dataflow.guards import ALWAYS, Guard, covers, excludes, implies
 
 if TYPE_CHECKING:
-    from convflow.transforms.raising import Raiser
+    from convflow.transforms.dataflow.raising import Raiser
 
 
 @dataclass(eq=False)

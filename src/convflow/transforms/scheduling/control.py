@@ -13,10 +13,10 @@ from convflow.ir.graph import Check, Node, Origin, Region, Value
 from convflow.ir.plan import Assign, Branch, Extend, Move, Repeat, Step, Verify, WriteSizes
 from convflow.ir.sizes import Dim, Symbol
 from convflow.ops.control import Control, If, While
-from convflow.transforms.lazy import Lazy, fresh_place
+from convflow.transforms.scheduling.lazy import Lazy, fresh_place
 
 if TYPE_CHECKING:
-    from convflow.transforms.schedule import Scheduler
+    from convflow.transforms.scheduling.scheduler import Scheduler
 
 
 class ControlScheduler:

@@ -13,10 +13,10 @@ from convflow.ir.sizes import Dim, Size
 from convflow.ops.indexing import Scatter
 from convflow.ops.joining import Pad
 from convflow.ops.views import View
-from convflow.transforms.lazy import fresh_place
+from convflow.transforms.scheduling.lazy import fresh_place
 
 if TYPE_CHECKING:
-    from convflow.transforms.schedule import Scheduler
+    from convflow.transforms.scheduling.scheduler import Scheduler
 
 
 def take_over(scheduler: "Scheduler", data: Value, shape: sizes.Shape, result: Value) -> Load | None:

@@ -20,8 +20,8 @@ from convflow.ops.base import Composite
 from convflow.ops.dataflow import Assertion, LostUpdate, Merge, Pass, Structured, Switch
 from convflow.ops.frames import ABSENT, Frame
 from convflow.ops.guarded import AllOf, AnyOf, Decide, Fetch, Forward, Gate, Implies, Pick, Refute
-from convflow.transforms.guards import ALWAYS, Guard, covers
-from convflow.transforms.iterations import raise_frame
+from convflow.transforms.dataflow.guards import ALWAYS, Guard, covers
+from convflow.transforms.dataflow.iterations import raise_frame
 
 
 def raise_switches(

@@ -55,12 +55,12 @@ from convflow.ops.reductions import Reduce, Scan, identity_of
 from convflow.ops.sorting import ArgSort
 from convflow.ops.sources import Iota
 from convflow.ops.views import Reshape, Slice, View
-from convflow.transforms.chaining import chain_products
-from convflow.transforms.fusion import Timeline, clashes, remove_dead_stores
-from convflow.transforms.in_place import only_lengthens, take_over, write_block
-from convflow.transforms.lazy import Lazy, fresh_place
-from convflow.transforms.scalars import merge_scalar_kernels
-from convflow.transforms.schedule_control import ControlScheduler
+from convflow.transforms.scheduling.chaining import chain_products
+from convflow.transforms.scheduling.control import ControlScheduler
+from convflow.transforms.scheduling.fusion import Timeline, clashes, remove_dead_stores
+from convflow.transforms.scheduling.in_place import only_lengthens, take_over, write_block
+from convflow.transforms.scheduling.lazy import Lazy, fresh_place
+from convflow.transforms.scheduling.scalars import merge_scalar_kernels
 
 _CHEAP = 6  # instructions that are better done twice than stored and loaded
 _MAX_LAZY_PARTS = 64

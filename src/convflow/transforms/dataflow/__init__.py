@@ -1,0 +1,1 @@
+"""Passes over a source graph that leave it without frames, variables, Switch and Merge. `specialize` runs them."""

@@ -1,0 +1,60 @@
+"""Lays weights out for a register tile, and applies Winograd's transforms to them.
+
+Packing is ordinary padding and views, so it folds for constant weights and is a kernel for others.
+"""
+
+from functools import reduce
+
+import numpy as np
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import Array
+from convflow.ir.graph import Value
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.builder import emit
+from convflow.ops.contraction import Lanes, RegisterTile
+from convflow.ops.convolution import Window
+from convflow.ops.joining import Pad
+from convflow.ops.sources import constant
+from convflow.transforms.lowering.algorithms import (
+    Transforms,
+)
+
+
+def packed(w: Value, tile: RegisterTile) -> Value:
+    """From [*groups, outputs, channels, taps] to the panels that a `Contraction` takes, the last filled with zeros."""
+    axis = 0 if tile.across is Lanes.GROUPS else w.rank - 3
+    panels = sizes.ceil_divide(w.shape[axis], tile.panel)
+    filling = tuple(panels * tile.panel - size if other == axis else 0 for other, size in enumerate(w.shape))
+    if any(amount != 0 for amount in filling):
+        w = emit(Pad((0,) * w.rank, filling), w, constant(0, w.dtype))
+    w = emit(views.Reshape((*w.shape[:axis], panels, tile.panel, *w.shape[axis + 1 :])), w)
+    w = views.move_axis(w if tile.interleaved_taps > 1 else views.move_axis(w, -1, -2), axis + 1, -1)
+    if tile.channels > 1:
+        *leading, channels, _ = w.shape
+        pairs = emit(views.Reshape((*leading, channels // 2, 2, tile.panel)), w)
+        w = emit(views.Reshape((*leading, channels // 2, 2 * tile.panel)), views.move_axis(pairs, -1, -2))
+    return w
+
+
+def mixed_taps(w: Value, tile: RegisterTile, matrix: Array) -> Value:
+    """Packed weights, transformed at run time: row `j` of the matrix is what tap `j` adds to each new one."""
+    w = views.move_axis(w, -2, -3) if tile.interleaved_taps > 1 else w
+    taps = (views.narrow(w, w.rank - 3, tap, 1) for tap in range(len(matrix)))
+    return reduce(
+        ew.add, (ew.multiply(tap, constant(row[:, None, None])) for tap, row in zip(taps, matrix, strict=True))
+    )
+
+
+def transformed_taps(w: Array, windows: list[Window], transforms: Transforms) -> Array:
+    """The last axis goes from taps to [*points, *taps]."""
+    rank, leading = len(windows), w.shape[:-1]
+    w = np.moveaxis(w, -1, 0).reshape(1, *(window.taps for window in windows), -1)
+    for axis, (window, transform) in enumerate(zip(windows, transforms, strict=True), 1):
+        if transform:
+            with np.errstate(all="ignore"):
+                w = transform.transform_filter(np.moveaxis(w, axis, 0), window.stride)
+            w = np.moveaxis(w, 1, axis + 1).swapaxes(0, 1)
+            w = w.reshape(-1, *w.shape[-rank - 1 :])
+    return np.moveaxis(w.reshape(-1, *leading), 0, -1)

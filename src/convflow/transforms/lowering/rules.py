@@ -1,0 +1,48 @@
+"""The rules under which a typed graph is built again to lower it."""
+
+from functools import partial
+
+from convflow.ir.graph import Op, Region, Value
+from convflow.ops import elementwise as ew
+from convflow.ops import views
+from convflow.ops.builder import Rule, Rules
+from convflow.ops.complex_numbers import Paired, as_bits, refuse_arithmetic
+from convflow.ops.convolution import Conv, WeightGradient
+from convflow.ops.indexing import Scatter
+from convflow.ops.matmul import MatMul
+from convflow.ops.reductions import Reduce, Scan
+from convflow.ops.sorting import ArgSort
+from convflow.target import CodeOptions
+from convflow.transforms.lowering.correlating import lower_transposed_product, lower_weight_gradient
+from convflow.transforms.lowering.phases import split_into_phases
+from convflow.transforms.lowering.products import lower_conv, lower_matmul
+from convflow.transforms.rewrites import RULES
+
+
+def lowering_rules(options: CodeOptions, region: Region) -> Rules:
+    """For each operator, the first rule that builds a replacement wins."""
+    conv = partial(lower_conv, options, channels_first=_is_lone_convolution(region))
+    weight_gradient: Rule = WeightGradient.as_product if options.gpu else partial(lower_weight_gradient, options)
+    correlating = [] if options.gpu else [partial(lower_transposed_product, options)]
+    lowering: dict[type[Op], list[Rule]] = {
+        Conv: [refuse_arithmetic, *RULES[Conv], _zeros_if_empty, split_into_phases, conv],
+        WeightGradient: [_zeros_if_empty, weight_gradient],
+        MatMul: [refuse_arithmetic, _zeros_if_empty, *correlating, partial(lower_matmul, options)],
+        Paired: [as_bits],
+        **{op: [refuse_arithmetic, *RULES.get(op, ())] for op in (Reduce, Scan, Scatter, ArgSort)},
+    }
+    return RULES | lowering
+
+
+def _is_lone_convolution(region: Region) -> bool:
+    """Whether one convolution is the only node that can change a layout, as in an eager call.
+
+    Its input and its result then lie as the caller's arrays do, channels first. Between layers, channels lie last.
+    """
+    ops = [node.op for node in region.walk() if isinstance(node.op, Conv | WeightGradient | MatMul | views.Transpose)]
+    return len(ops) == 1 and isinstance(ops[0], Conv) and not ops[0].transposed
+
+
+def _zeros_if_empty(op: Conv | WeightGradient | MatMul, x: Value, w: Value) -> Value | None:
+    shape = op.infer(x, w).shape
+    return ew.full(shape, 0, x.dtype) if 0 in (*x.shape, *w.shape, *shape) else None
