@@ -176,6 +176,10 @@ class Region:
         used = [*(value for node in self.nodes for value in node.reads()), *self.outputs]
         return [value for value in dict.fromkeys(used) if value not in own and value.known is None]
 
+    def bound_symbols(self) -> set[Symbol]:
+        """Those that its own nodes bind."""
+        return {symbol for node in self.nodes for symbol in node.op.binds}
+
     def needed_for(self, outputs: Iterable[Value], given: Collection[Value] = ()) -> list[Node]:
         """The nodes that the outputs depend on, if the `given` values are supplied from outside."""
         makers = {value: node for node in self.nodes for value in node.outputs if value not in given}

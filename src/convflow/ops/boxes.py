@@ -16,9 +16,8 @@ from convflow.ops import views
 from convflow.ops.activations import clip
 from convflow.ops.builder import refuse, require
 from convflow.ops.facts import size_from
-from convflow.ops.indexing import gather
-from convflow.ops.normalization import widened_float
-from convflow.ops.pooling import from_the_start, require_spatial
+from convflow.ops.indexing import from_the_start, gather
+from convflow.ops.pooling import require_spatial
 from convflow.ops.reductions import reduce
 from convflow.ops.resizing import clamped_index
 from convflow.ops.sampling import Tap, weighted_corners
@@ -36,7 +35,7 @@ def _edges(x: Value, boxes: Value, images: Value, counts: Sequence[int], scale: 
         )
     for fits in (sizes.equal(boxes.shape[1], 4), sizes.equal(boxes.shape[0], images.shape[0])):
         require(fits, "the boxes ", boxes, " must be [count, 4], with an image for each in ", images)
-    scaled = views.expand_dims(ew.multiply(widened_float(boxes), scale), range(2, 6))
+    scaled = views.expand_dims(ew.multiply(ew.widened_float(boxes), scale), range(2, 6))
     left, top, right, bottom = views.split(scaled, 1, [1] * 4)
     return [(top, bottom), (left, right)]
 
@@ -87,7 +86,7 @@ def roi_align(
         taps.append([Tap(clamped_index(position, size), ew.where(counted, weight, 0)) for position, weight in pairs])
         wanted.append((sample, own))
     shape = (boxes.shape[0], x.shape[1], *counts, *limits)
-    terms = weighted_corners(widened_float(x), [_image_of_each(x, images), 1], taps, shape)
+    terms = weighted_corners(ew.widened_float(x), [_image_of_each(x, images), 1], taps, shape)
     total = ew.multiply(wanted[0][1], wanted[1][1])
     if use_max:
         is_own = ew.bitwise_and(*(ew.less(sample, own) for sample, own in wanted))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -48,6 +49,7 @@ class Builder:
         self.binders: dict[Symbol, Node] = {}
         self.expanded: dict[Value, Value] = {}
         self._scopes: list[_Scope] = []
+        self._symbol_numbers = itertools.count()
         self._small: dict[Hashable, Value] = {}
         self._foldable_bytes = limits.MAX_FOLDED_BYTES
         self._accounted: set[Value] = set()  # the constants that have been folded from, or to
@@ -89,6 +91,10 @@ class Builder:
         symbol = Symbol(name, lower, upper)
         self._scopes[-1].symbols.add(symbol)
         return symbol
+
+    def fresh_symbol(self, prefix: str = "n", lower: float = 0, upper: float = math.inf) -> Symbol:
+        """For a size that a node will bind. The number in its name only tells it apart in messages."""
+        return self.symbol(f"{prefix}{next(self._symbol_numbers)}", lower, upper)
 
     def known(self, array: Array, dtype: DType) -> Value:
         """A constant, or a tensor of sizes if the array holds any."""

@@ -263,6 +263,12 @@ def widened(x: Value) -> Value:
     return cast(x, compute_dtype(x.dtype))
 
 
+def widened_float(x: Value) -> Value:
+    if not is_float(x.dtype):
+        raise refuse("expected floating-point numbers, but got ", x, "; cast it first")
+    return widened(x)
+
+
 def rounded_once(
     function: Callable[Concatenate[Value, _Rest], Value],
 ) -> Callable[Concatenate[Value, _Rest], Value]:

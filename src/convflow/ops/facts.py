@@ -50,7 +50,7 @@ def sizes_from(value: Value, lower: float = -math.inf) -> Shape:
         count = static(sizes.product(value.shape), "the number of sizes given")
         _require_short(value, count, MAX_FACT_ELEMENTS)
         limits = (0, 1) if value.dtype == BOOL else (lower, math.inf)
-        symbols = tuple(builder.symbol(f"n{len(builder.binders) + index}", *limits) for index in range(count))
+        symbols = tuple(builder.fresh_symbol("n", *limits) for _ in range(count))
         builder.add_node(ReadSizes(symbols), [elementwise.cast(value, INT64)], [])
         builder.shared["sizes", value] = tuple(symbol.size for symbol in symbols)
     return tuple(map(sizes.resolve, cast(Shape, builder.shared["sizes", value])))

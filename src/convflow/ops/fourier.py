@@ -22,7 +22,6 @@ from convflow.ops.facts import size_from, static
 from convflow.ops.indexing import take
 from convflow.ops.joining import pad
 from convflow.ops.matmul import matmul
-from convflow.ops.normalization import widened_float
 from convflow.ops.sliding import unfold
 from convflow.ops.sources import iota, positions_along
 
@@ -136,7 +135,7 @@ def dft(x: Value, axis: int, length: Dim | None = None, inverse: bool = False, o
     if length is None:
         length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     require(sizes.at_least(length, 1), "the transform of ", x, " has the length ", length, "; it must be positive")
-    length, planes = sizes.resolve(length), views.move_axis(widened_float(x), axis, -1)
+    length, planes = sizes.resolve(length), views.move_axis(ew.widened_float(x), axis, -1)
     others = planes.shape[:-2]
     planes = views.reshape(planes, [sizes.product(others), parts, planes.shape[-1]])
     if inverse and onesided:  # the upper half mirrors the lower, conjugated
@@ -169,7 +168,7 @@ def stft(x: Value, window: Value, step: Dim, onesided: bool = True) -> Value:
     parts, dtype, (length,) = _parts(x), same_dtype(x, window), window.shape
     require(sizes.at_least(sizes.minimum(step, length), 1), "the frame's step and length must be positive")
     require(sizes.at_least(x.shape[1], length), "the signal ", x, " is shorter than one frame of ", length)
-    x, window = widened_float(x), widened_float(window)
+    x, window = ew.widened_float(x), ew.widened_float(window)
     if isinstance(step, Size) or isinstance(length, Size) or length > _LONGEST_PRODUCT:
         frames = unfold(x, 1, (x.shape[1] - length) // step + 1, length, step)
         spectrum = dft(views.move_axis(ew.multiply(frames, window), 2, 3), 2, onesided=onesided)

@@ -15,8 +15,8 @@ from convflow.ir.sizes import Dim
 from convflow.ops import control, elementwise
 from convflow.ops.base import Composite
 from convflow.ops.builder import current
-from convflow.ops.carrying import carry, stand_in
 from convflow.ops.choices import UNDEFINED, Choice, any_of, both, flattened, narrowed
+from convflow.ops.control.carrying import carry, stand_in
 from convflow.ops.dataflow import scalar_predicate
 from convflow.ops.expansion import expand_nodes, expand_region, expanded
 from convflow.ops.facts import size_from

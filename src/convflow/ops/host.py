@@ -44,7 +44,7 @@ def host_calls(function: str, operands: Sequence[Value], results: Sequence[Resul
     key = ("host", function, text, *operands, *dtypes)
     if key not in builder.shared:
         names = dict.fromkeys(size for _, shape in results for size in shape if isinstance(size, str))
-        symbols = {name: builder.symbol(f"n{len(builder.binders) + index}") for index, name in enumerate(names)}
+        symbols = {name: builder.fresh_symbol() for name in names}
         types = [
             TensorType(dtype, tuple(symbols[size].size if isinstance(size, str) else size for size in shape))
             for dtype, shape in results

@@ -8,7 +8,7 @@ import numpy as np
 from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL, INT64, Array, compute_dtype, is_integer
 from convflow.ir.graph import TensorType, Value
-from convflow.ir.sizes import Shape
+from convflow.ir.sizes import Dim, Shape
 from convflow.ops import elementwise as ew
 from convflow.ops import views
 from convflow.ops.base import Gradients, Primitive
@@ -155,6 +155,12 @@ def scatter(data: Value, addressing: Addressing, updates: Value, combine: str | 
     _require_followed(data, addressing, updates.shape)
     follows, indices = _split_addressing(addressing, updates.shape)
     return emit(Scatter(follows, combine), data, updates, *indices)
+
+
+def from_the_start(indices: Value, size: Dim) -> Value:
+    """A negative index would count from the end; moved this far, it is reported as out of range."""
+    indices = ew.cast(indices, INT64)
+    return ew.where(ew.less(indices, 0), ew.subtract(indices, size), indices)
 
 
 def take(data: Value, indices: Value, axis: int, reach: Reach | None = None) -> Value:

@@ -57,7 +57,7 @@ class _Interpreter:
 
     def run(self, region: Region, inputs: Sequence[Array], symbols: Sequence[Symbol] | None = None) -> list[Array]:
         self.bind(region.inputs, inputs, symbols)
-        unbound = {symbol for node in region.nodes for symbol in node.op.binds}
+        unbound = region.bound_symbols()
         waiting = list(region.checks)
         for node in (None, *region.nodes):
             if node is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT64, compute_dtype, is_float
+from convflow.ir.dtypes import FLOAT64, compute_dtype
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
@@ -16,15 +16,9 @@ from convflow.ops.reductions import mean, reduce
 from convflow.ops.sliding import unfold
 
 
-def widened_float(x: Value) -> Value:
-    if not is_float(x.dtype):
-        raise refuse("expected floating-point numbers, but got ", x, "; cast it first")
-    return ew.cast(x, compute_dtype(x.dtype))
-
-
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     """The mean and the biased variance, widened. The axes stay, with size 1."""
-    wide = widened_float(x)
+    wide = ew.widened_float(x)
     centre = mean(wide, axes)
     deviation = ew.subtract(wide, centre)
     return centre, mean(ew.multiply(deviation, deviation), axes)
@@ -52,7 +46,7 @@ def _standardized(
         sums = [found for found, term in ((along, scale), (total, shift)) if term is not None]
         return [ew.multiply(rest, factor), *map(views.sum_to, sums, (term.shape for term in terms))]
 
-    x = widened_float(x)
+    x = ew.widened_float(x)
     terms = [views.expand_dims(term, range(x.rank - term.rank)) for term in (scale, shift) if term is not None]
     return with_gradient(_scaled_and_shifted(parts(x)[0], scale, shift), [x, *terms], gradient)
 
@@ -85,7 +79,7 @@ def batch_norm(
     x: Value, centre: Value, variance: Value, scale: Value | None, shift: Value | None, epsilon: float
 ) -> Value:
     """With given statistics: one multiplication and one addition, which a convolution before it can absorb."""
-    wide = widened_float(x)
+    wide = ew.widened_float(x)
     scale, shift = _channel_terms(x, scale, shift)
     factor = _scaled_and_shifted(inverse_deviation(_per_channel(x, variance, "variance"), epsilon), scale, None)
     offset = _scaled_and_shifted(ew.negative(_per_channel(x, centre, "mean")), factor, shift)
@@ -121,18 +115,18 @@ def layer_norm(x: Value, axes: Sequence[int], scale: Value | None, shift: Value 
 
 
 def mean_square(x: Value, axes: Sequence[int]) -> Value:
-    return mean(ew.multiply(widened_float(x), widened_float(x)), axes)
+    return mean(ew.multiply(ew.widened_float(x), ew.widened_float(x)), axes)
 
 
 def rms_norm(x: Value, axes: Sequence[int], scale: Value | None, epsilon: float, shift: Value | None = None) -> Value:
-    result = ew.multiply(widened_float(x), inverse_deviation(mean_square(x, axes), epsilon))
+    result = ew.multiply(ew.widened_float(x), inverse_deviation(mean_square(x, axes), epsilon))
     return ew.cast(_scaled_and_shifted(result, scale, shift), x.dtype)
 
 
 def mean_variance_norm(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     """Here `epsilon` is added to the deviation, not to the variance."""
     centre, variance = moments(x, axes)
-    return ew.cast(ew.divide(ew.subtract(widened_float(x), centre), ew.add(ew.sqrt(variance), epsilon)), x.dtype)
+    return ew.cast(ew.divide(ew.subtract(ew.widened_float(x), centre), ew.add(ew.sqrt(variance), epsilon)), x.dtype)
 
 
 def lp_norm(x: Value, axes: Sequence[int], p: float) -> Value:
@@ -146,7 +140,7 @@ def lp_norm(x: Value, axes: Sequence[int], p: float) -> Value:
 
 def lp_normalize(x: Value, axes: Sequence[int], p: float, epsilon: float = 0) -> Value:
     """`x / max(norm, epsilon)`, and zeros where that divisor is zero."""
-    exact = ew.cast(widened_float(x), FLOAT64)  # squares of float32 neither overflow nor vanish in it
+    exact = ew.cast(ew.widened_float(x), FLOAT64)  # squares of float32 neither overflow nor vanish in it
     norm = ew.maximum(lp_norm(exact, axes, p), epsilon)
     return ew.cast(ew.multiply(exact, ew.divide(1, ew.where(ew.equal(norm, 0), 1, norm))), x.dtype)
 
@@ -155,7 +149,7 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: fl
     """An even window has its extra channel after the centre, as in ONNX, or if `odd_first` before it, as in PyTorch."""
     if size < 1:
         raise refuse(f"the window's size must be positive, but is {size}")
-    channels, wide = _channels(x), widened_float(x)
+    channels, wide = _channels(x), ew.widened_float(x)
     before = (size - 1 + odd_first) // 2
     padding = [(before, size - 1 - before) if axis == 1 else (0, 0) for axis in range(x.rank)]
     squares = reduce("add", unfold(pad(ew.multiply(wide, wide), padding), 1, channels, size), [-1], keep=False)

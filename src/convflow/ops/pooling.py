@@ -16,7 +16,7 @@ from convflow.ops.builder import refuse, require
 from convflow.ops.folding import Sliding, fold
 from convflow.ops.joining import Padding, pad
 from convflow.ops.marks import with_gradient
-from convflow.ops.normalization import lp_norm, widened_float
+from convflow.ops.normalization import lp_norm
 from convflow.ops.reductions import identity_of, mean, reduce
 from convflow.ops.sliding import unfold
 from convflow.ops.sources import constant, iota, positions_along
@@ -159,7 +159,7 @@ def max_pool_with_indices(x: Value, options: PoolOptions) -> tuple[Value, Value]
 
 def average_pool(x: Value, options: PoolOptions, count_padding: bool = False, divisor: int | None = None) -> Value:
     """What a window covers beyond the padding is never counted."""
-    axes, wide = _axes(x, options), widened_float(x)
+    axes, wide = _axes(x, options), ew.widened_float(x)
     total = reduce("add", _sliding(axes)(wide, 0), _tap_axes(x), keep=False)
     counts = ew.as_value(1 if divisor is None else divisor, wide.dtype)
     for number, axis in enumerate(axes if divisor is None else [], 2):
@@ -174,7 +174,7 @@ def average_pool(x: Value, options: PoolOptions, count_padding: bool = False, di
 
 
 def lp_pool(x: Value, options: PoolOptions, p: float) -> Value:
-    norms = lp_norm(sliding_windows(widened_float(x), options), _tap_axes(x), p)
+    norms = lp_norm(sliding_windows(ew.widened_float(x), options), _tap_axes(x), p)
     return ew.cast(views.squeeze(norms, _tap_axes(x)), x.dtype)
 
 
@@ -187,7 +187,7 @@ def global_max_pool(x: Value) -> Value:
 
 
 def global_lp_pool(x: Value, p: float) -> Value:
-    return ew.cast(lp_norm(widened_float(x), range(2, x.rank), p), x.dtype)
+    return ew.cast(lp_norm(ew.widened_float(x), range(2, x.rank), p), x.dtype)
 
 
 def _adaptive_windows(x: Value, axis: int, count: int, outside: ew.Operand) -> tuple[Value, ew.Operand]:
@@ -209,8 +209,8 @@ def _adaptive_windows(x: Value, axis: int, count: int, outside: ew.Operand) -> t
 def adaptive_average_pool(x: Value, counts: Sequence[int]) -> Value:
     require_spatial(x, sizes=counts)
     if set(counts) == {1}:
-        return ew.cast(global_average_pool(widened_float(x)), x.dtype)
-    result = widened_float(x)
+        return ew.cast(global_average_pool(ew.widened_float(x)), x.dtype)
+    result = ew.widened_float(x)
     for axis, count in enumerate(counts, 2):
         taps, lengths = _adaptive_windows(result, axis, count, 0)
         divisor = ew.cast(ew.as_value(lengths, INT64), compute_dtype(x.dtype))
@@ -238,12 +238,6 @@ def adaptive_max_pool_with_indices(x: Value, counts: Sequence[int]) -> tuple[Val
     return _maxima(x, windows)
 
 
-def from_the_start(indices: Value, size: Dim) -> Value:
-    """A negative index would count from the end; moved this far, it is reported as out of range."""
-    indices = ew.cast(indices, INT64)
-    return ew.where(ew.less(indices, 0), ew.subtract(indices, size), indices)
-
-
 def max_unpool(x: Value, indices: Value, shape: Sequence[Dim], leading: int = 2) -> Value:
     """Zeros of `shape`, with `x` put at `indices`, which count through all axes after the `leading` ones."""
     if not is_integer(indices.dtype) or not x.rank == indices.rank == len(shape):
@@ -255,7 +249,7 @@ def max_unpool(x: Value, indices: Value, shape: Sequence[Dim], leading: int = 2)
     shape = views.require_shape(shape)
     room = sizes.product(shape[leading:])
     zeros = ew.full([*shape[:leading], room], 0, x.dtype)
-    return views.reshape(indexing.scatter(zeros, [*range(leading), from_the_start(indices, room)], x), shape)
+    return views.reshape(indexing.scatter(zeros, [*range(leading), indexing.from_the_start(indices, room)], x), shape)
 
 
 def _summed_rows(rows: Value, taps: int, stride: int) -> Value:

@@ -3,16 +3,13 @@
 from collections.abc import Callable
 
 import ml_dtypes
-import numpy as np
 
-from convflow.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, DType, is_float, is_integer
+from convflow.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, UINT8, DType, is_float, is_integer
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import reductions
 from convflow.ops.builder import refuse, same_dtype
 from convflow.ops.matmul import matmul
-
-UINT8: DType = np.dtype(np.uint8)
 
 
 def quantize(scaled: Value, zero_point: Value | None, dtype: DType, saturate: bool = True) -> Value:

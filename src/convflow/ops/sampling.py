@@ -18,7 +18,6 @@ from convflow.ops.convolution import ConvOptions, conv, filter_taps
 from convflow.ops.facts import static
 from convflow.ops.indexing import Addressing, gather
 from convflow.ops.joining import Padding
-from convflow.ops.normalization import widened_float
 from convflow.ops.pooling import require_spatial
 from convflow.ops.resizing import clamped_index, cubic_weight, rounded_to
 from convflow.ops.sources import positions_along
@@ -74,7 +73,7 @@ def grid_sample(x: Value, grid: Value, mode: str, outside: str, corners_aligned:
         sizes.equal(grid.shape[0], x.shape[0]) * sizes.equal(grid.shape[-1], x.rank - 2) if grid.rank == x.rank else 0
     )
     require(fits, "the grid ", grid, f" must be [batch, *sizes, {x.rank - 2}] for input ", x)
-    grid = widened_float(grid)
+    grid = ew.widened_float(grid)
     wide = compute_dtype(x.dtype) if is_float(x.dtype) else grid.dtype
     taps = []
     for axis, size in enumerate(x.shape[2:]):
@@ -96,7 +95,7 @@ def affine_grid(theta: Value, shape: Shape, corners_aligned: bool) -> Value:
     for fits in (int(theta.rank == 3 and rank > 0), *map(sizes.equal, theta.shape, (*shape[:1], rank, rank + 1))):
         require(fits, "the matrices ", theta, " do not fit the shape ", shape)
     shape = views.require_shape(shape)
-    columns = views.expand_dims(widened_float(theta), range(1, rank + 1))
+    columns = views.expand_dims(ew.widened_float(theta), range(1, rank + 1))
     result = views.select_index(columns, rank + 2, rank)
     for axis, size in enumerate(shape[2:]):
         twice = ew.cast(ew.multiply(positions_along(axis + 1, size, rank + 2), 2), result.dtype)
@@ -132,7 +131,9 @@ def deformable_conv(
         wanted = (batch, offset_groups * count * each, *counts)
         for fits in (int(value.rank == x.rank), *map(sizes.equal, value.shape, wanted)):
             require(fits, f"the {name} ", value, " must have the shape ", wanted)
-        return views.move_axis(views.reshape(widened_float(value), [batch, offset_groups, count, each, *counts]), 3, 2)
+        return views.move_axis(
+            views.reshape(ew.widened_float(value), [batch, offset_groups, count, each, *counts]), 3, 2
+        )
 
     offsets, taps = per_tap(offsets, rank, "offsets"), []
     for axis, (size, extent, stride, dilation, (before, _)) in enumerate(axes):
@@ -144,11 +145,11 @@ def deformable_conv(
         )
         source = ew.add(ew.cast(ew.subtract(regular, before), offsets.dtype), views.narrow(offsets, 2, axis, 1))
         taps.append(_taps(source, size, "linear"))
-    grouped = views.reshape(widened_float(x), [batch, offset_groups, channels // offset_groups, *x.shape[2:]])
+    grouped = views.reshape(ew.widened_float(x), [batch, offset_groups, channels // offset_groups, *x.shape[2:]])
     columns = functools.reduce(ew.add, weighted_corners(grouped, [0, 1, 2], taps, (*grouped.shape[:3], count, *counts)))
     if mask is not None:
         columns = ew.multiply(columns, per_tap(mask, 1, "mask"))
     columns = views.reshape(columns, [batch, channels * count, *counts])
-    w = views.reshape(widened_float(w), [w.shape[0], w.shape[1] * count, *[1] * rank])
+    w = views.reshape(ew.widened_float(w), [w.shape[0], w.shape[1] * count, *[1] * rank])
     pointwise = ConvOptions([1] * rank, [1] * rank, options.groups)
-    return ew.cast(conv(columns, w, bias and widened_float(bias), pointwise, [(0, 0)] * rank), dtype)
+    return ew.cast(conv(columns, w, bias and ew.widened_float(bias), pointwise, [(0, 0)] * rank), dtype)

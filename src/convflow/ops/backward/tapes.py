@@ -24,10 +24,10 @@ class Tapes:
     def __init__(self, node: Node) -> None:
         self.node, (self.body,) = node, node.op.regions
         op = self.op
-        self.inner = {op.trip, *op.changing, *(symbol for each in self.body.nodes for symbol in each.op.binds)}
+        self.inner = {op.trip, *op.changing, *self.body.bound_symbols()}
         """The symbols that may differ from trip to trip."""
         if len(node.outputs) == len(node.inputs) and op.trips == 0:
-            count = Symbol(f"n{len(current().binders)}")
+            count = Symbol("trips")
             node.op = replace(op, symbols=(*op.symbols, count), trips=count.size)
             current().binders[count] = node
         self.trips = self.op.trips

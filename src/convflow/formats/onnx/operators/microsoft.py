@@ -78,7 +78,7 @@ def fused_matmul(
 ) -> Value:
     def arranged(x: Value, swapped: int, rows_first: int) -> Value:
         x = views.move_axis(x, 0, -2) if rows_first and x.rank > 1 else x
-        return normalization.widened_float(views.move_axis(x, -1, -2) if swapped and x.rank > 1 else x)
+        return ew.widened_float(views.move_axis(x, -1, -2) if swapped and x.rank > 1 else x)
 
     return ew.cast(
         ew.multiply(matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)), alpha), a.dtype
@@ -87,9 +87,9 @@ def fused_matmul(
 
 @onnx_op("Gelu", "BiasGelu", "FastGelu", domain=_DOMAIN)
 def gelu(x: Value, bias: Value | None = None, *, node: OnnxNode) -> Value:
-    wide = normalization.widened_float(x)
+    wide = ew.widened_float(x)
     if bias is not None:
-        wide = ew.add(wide, views.broadcast_to(normalization.widened_float(bias), x.shape))
+        wide = ew.add(wide, views.broadcast_to(ew.widened_float(bias), x.shape))
     return ew.cast(activations.gelu(wide, node.op_type == "FastGelu"), x.dtype)
 
 
@@ -99,9 +99,9 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
 
 
 def _total(x: Value, *terms: Value | None) -> Value:
-    total = normalization.widened_float(x)
+    total = ew.widened_float(x)
     for term in filter(None, terms):
-        total = ew.add(total, views.broadcast_to(normalization.widened_float(term), x.shape))
+        total = ew.add(total, views.broadcast_to(ew.widened_float(term), x.shape))
     return total
 
 

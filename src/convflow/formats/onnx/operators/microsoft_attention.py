@@ -14,7 +14,7 @@ from convflow.ops.facts import static
 from convflow.ops.indexing import take
 from convflow.ops.joining import concat
 from convflow.ops.matmul import matmul
-from convflow.ops.normalization import layer_norm, widened_float
+from convflow.ops.normalization import layer_norm
 from convflow.ops.reductions import reduce, softmax
 from convflow.ops.sources import iota
 
@@ -52,7 +52,7 @@ def _attend(
     scores = matmul(queries, views.move_axis(keys, 2, 3))
     scores = ew.multiply(scores, scale or max(static(queries.shape[3], "the size of a head"), 1) ** -0.5)
     if bias is not None:
-        scores = ew.add(scores, views.broadcast_to(widened_float(bias), scores.shape))
+        scores = ew.add(scores, views.broadcast_to(ew.widened_float(bias), scores.shape))
     if mask is not None:
         penalties = ew.where(_is_visible(mask, scores), 0, ew.as_value(penalty, scores.dtype))
         scores = ew.add(scores, views.broadcast_to(penalties, scores.shape))
@@ -84,15 +84,15 @@ def self_attention(
         raise refuse("rotary embeddings and shared buffers are not supported here", kind=UnsupportedError)
     if weights.rank != 2 or len(qkv_hidden_sizes) not in (0, 3):
         raise refuse("the weights ", weights, " must be a matrix for queries, keys and values side by side")
-    projected = matmul(widened_float(x), widened_float(weights))
+    projected = matmul(ew.widened_float(x), ew.widened_float(weights))
     if bias is not None:
-        projected = ew.add(projected, views.broadcast_to(widened_float(bias), projected.shape))
+        projected = ew.add(projected, views.broadcast_to(ew.widened_float(bias), projected.shape))
     widths: list[sizes.Dim] = [*qkv_hidden_sizes]
     widths = widths or [weights.shape[1] // 3] * 3
     queries, *memory = (_by_head(part, num_heads) for part in views.split(projected, -1, widths))
     if past is not None:
         require(int(past.rank == 5), "the past ", past, " must be [2, batch, heads, length, features]")
-        memory = [concat([views.select_index(widened_float(past), 0, n), new], 2) for n, new in enumerate(memory)]
+        memory = [concat([views.select_index(ew.widened_float(past), 0, n), new], 2) for n, new in enumerate(memory)]
     results = [_attend([queries, *memory], mask, score_bias, scale, mask_filter_value, unidirectional)]
     if memory[0].shape == memory[1].shape:
         results.append(concat([views.expand_dims(part, [0]) for part in memory], 0))
@@ -120,13 +120,13 @@ def multi_head_attention(
     heads: list[Value] = []
     start: sizes.Dim = 0
     for part, past in ((queries, None), (keys, past_keys), (values, past_values)):
-        part = widened_float(part)
+        part = ew.widened_float(part)
         if part.rank == 3:  # keys and values that come by head have had their bias
             if bias is not None:
-                own = views.slice_axis(widened_float(bias), 0, start, start + part.shape[2])
+                own = views.slice_axis(ew.widened_float(bias), 0, start, start + part.shape[2])
                 part, start = ew.add(part, views.broadcast_to(own, part.shape)), start + part.shape[2]
             part = _by_head(part, num_heads)
-        heads.append(part if past is None else concat([widened_float(past), part], 2))
+        heads.append(part if past is None else concat([ew.widened_float(past), part], 2))
     result = _attend(heads, mask, score_bias, scale, mask_filter_value, unidirectional)
     return [ew.cast(value, queries.dtype) for value in (result, *heads[1:])]
 
@@ -148,10 +148,10 @@ def embed(
 ) -> Sequence[Value]:
     if words.rank != 2 or word_table is None or position_table is None:
         raise refuse("it needs ids [batch, length], and tables for words and positions")
-    total = widened_float(take(word_table, words, 0))
+    total = ew.widened_float(take(word_table, words, 0))
     for table, indices in ((position_table, positions or iota(words.shape[1:])), (segment_table, segments)):
         if table and indices:
-            total = ew.add(total, views.broadcast_to(widened_float(take(table, indices, 0)), total.shape))
+            total = ew.add(total, views.broadcast_to(ew.widened_float(take(table, indices, 0)), total.shape))
     lengths = ew.full(words.shape[:1], 0, INT32)
     if mask is not None:
         lengths = reduce("add", ew.cast(ew.equal(mask, 1), INT32), [1], keep=False)

@@ -6,12 +6,11 @@ from convflow.errors import ModelError
 from convflow.formats.onnx.registry import apply, onnx_op
 from convflow.formats.onnx.tensors import dtype_of
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT32, is_float, is_integer
+from convflow.ir.dtypes import FLOAT32, UINT8, is_float, is_integer
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import quantization, views
 from convflow.ops.builder import emit, normalize_axis, refuse, require
-from convflow.ops.quantization import UINT8
 
 onnx_op("DynamicQuantizeLinear")(quantization.quantize_dynamically)
 

@@ -15,14 +15,13 @@ from convflow.formats.onnx.operators.quantization import (
 )
 from convflow.formats.onnx.registry import OnnxNode, apply, onnx_op
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT32, DType
+from convflow.ir.dtypes import FLOAT32, UINT8, DType
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import indexing, joining, quantization, reductions, views
 from convflow.ops.builder import normalize_axis, refuse
 from convflow.ops.matmul import matmul
-from convflow.ops.quantization import UINT8
 
 _DOMAIN = "com.microsoft"
 Zero = Value | None

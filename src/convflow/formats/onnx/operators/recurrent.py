@@ -16,7 +16,6 @@ from convflow.ops import recurrent, views
 from convflow.ops.builder import refuse, require, same_dtype
 from convflow.ops.facts import size_from, static
 from convflow.ops.joining import concat
-from convflow.ops.normalization import widened_float
 from convflow.ops.recurrent import Function
 from convflow.ops.reductions import reduce
 
@@ -88,7 +87,7 @@ def recurrent_layer(
     if (x.rank, w.rank, r.rank) != (3, 3, 3):
         raise refuse("the input ", x, " and the weights ", w, " and ", r, " must all have three axes")
     dtype = same_dtype(x, w, r, *filter(None, (bias, initial_hidden, initial_memory, peepholes)))
-    x = widened_float(views.move_axis(x, 0, 1) if layout else x)
+    x = ew.widened_float(views.move_axis(x, 0, 1) if layout else x)
     (steps, batch, features), directions = x.shape, len(_REVERSED[direction])
     hidden = static(r.shape[2], "the hidden size") if hidden_size is None else hidden_size
     width = kind.gates * hidden
@@ -96,7 +95,7 @@ def recurrent_layer(
     def by_direction(value: Value | None, shape: Sequence[Dim], name: str) -> list[Value]:
         if value is None:
             return [ew.full(shape, 0, x.dtype)] * directions
-        whole = widened_float(_shaped(value, [directions, *shape], name))
+        whole = ew.widened_float(_shaped(value, [directions, *shape], name))
         return [views.select_index(whole, 0, number) for number in range(directions)]
 
     ws, rs = by_direction(w, [width, features], "W"), by_direction(r, [width, hidden], "R")

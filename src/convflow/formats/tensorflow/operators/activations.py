@@ -10,7 +10,6 @@ from convflow.ops import activations, indexing, reductions, views
 from convflow.ops import elementwise as ew
 from convflow.ops.arranging import one_hot
 from convflow.ops.builder import require
-from convflow.ops.pooling import from_the_start
 
 tf_op("Softmax")(lambda x: reductions.softmax(x, [-1]))
 tf_op("LogSoftmax")(lambda x: reductions.log_softmax(x, [-1]))
@@ -31,7 +30,9 @@ def sparse_cross_entropy(logits: Value, labels: Value) -> Sequence[Value]:
     rows, classes = logits.shape
     fits = sizes.equal(labels.shape[0], rows) if labels.rank == 1 else 0
     require(fits, "the labels ", labels, " must have one entry for each row of the logits ", logits)
-    picked = indexing.gather(reductions.log_softmax(logits, [1]), [0, from_the_start(labels, classes)], (rows,))
+    picked = indexing.gather(
+        reductions.log_softmax(logits, [1]), [0, indexing.from_the_start(labels, classes)], (rows,)
+    )
     wanted = ew.cast(one_hot(labels, classes), logits.dtype)
     return ew.negative(picked), ew.subtract(reductions.softmax(logits, [1]), wanted)
 

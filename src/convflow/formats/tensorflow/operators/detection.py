@@ -17,9 +17,8 @@ from convflow.ops.activations import clip
 from convflow.ops.builder import refuse, require
 from convflow.ops.facts import size_from
 from convflow.ops.host import host_calls
-from convflow.ops.indexing import gather
+from convflow.ops.indexing import from_the_start, gather
 from convflow.ops.joining import pad
-from convflow.ops.pooling import from_the_start
 from convflow.ops.resizing import clamped_index
 from convflow.ops.sources import constant, positions_along, size_tensor
 

@@ -1,19 +1,16 @@
-"""Structured control flow."""
+"""Building an `If` from two Python functions, and joining what they return."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self
 
 import numpy as np
 
 from convflow.errors import Error, UnsupportedError
 from convflow.ir import sizes
-from convflow.ir.dtypes import BOOL, FLOAT32, STRING, DType
-from convflow.ir.graph import Check, Op, Region, TensorType, Value
-from convflow.ir.sizes import Dim, Shape, Size, Symbol
-from convflow.ops import views
-from convflow.ops.builder import SMALL_ELEMENTS, current, emit, refuse, same_dtype
+from convflow.ir.dtypes import BOOL
+from convflow.ir.graph import Check, Region, TensorType, Value
+from convflow.ir.sizes import Dim, Size, Symbol
+from convflow.ops.builder import SMALL_ELEMENTS, current, refuse, same_dtype
 from convflow.ops.choices import (
     UNDEFINED,
     Bundle,
@@ -31,84 +28,17 @@ from convflow.ops.choices import (
     options_of,
     regrouped,
 )
-from convflow.ops.containers import declare_carried, held_ranks
+from convflow.ops.control.blanks import empty
+from convflow.ops.control.nodes import If
 from convflow.ops.facts import Undetermined, demand, size_from
-from convflow.ops.joining import concat
-from convflow.ops.sources import constant, size_tensor
+from convflow.ops.sources import size_tensor
 
-_MAX_KNOWN_OPTIONS = 8
-_MAX_PEELED_TRIPS = 2
-
-
-@dataclass(frozen=True)
-class Control(Op):
-    """`symbols` are the sizes in `types` that are known only once the node has run."""
-
-    condition: Dim
-    bodies: tuple[Region, ...]
-    types: tuple[TensorType, ...]
-    symbols: tuple[Symbol, ...]
-    has_effect: bool = field(default=False, kw_only=True)
-
-    @property
-    def regions(self) -> tuple[Region, ...]:
-        return self.bodies
-
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return self.symbols
-
-    def with_regions(self, regions: Sequence[Region]) -> Self:
-        return replace(self, bodies=tuple(regions))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.condition})"
-
-
-@dataclass(frozen=True, repr=False)
-class If(Control):
-    """Runs the first body if the condition holds, else the second. A body that always fails has no outputs."""
-
-
-@dataclass(frozen=True, repr=False)
-class While(Control):
-    """Runs its body on the operands, then on its own outputs, while `condition` and then `again` hold.
-
-    `trip` counts from 0. `changing` are the sizes of the body's inputs that differ between trips; `symbols` begins
-    with their final values. Further outputs of the body are stacked along a new first axis, of size `trips`, which
-    is one of `symbols` unless it is known beforehand.
-    """
-
-    again: Dim
-    trip: Symbol
-    changing: tuple[Symbol, ...]
-    trips: Dim = 0
+_MAX_KNOWN_OPTIONS = 8  # up to so many constants stay apart in a `Choice`, so that each still folds
 
 
 def condition_of(predicate: Value) -> Dim:
     return 1 - sizes.equal(size_from(predicate), 0) if predicate.dtype.kind != "b" else size_from(predicate)
 
-
-def zeros(shape: Sequence[Dim], dtype: DType) -> Value:
-    """Of any type: strings are empty."""
-    zero = constant(np.full((), "", dtype) if dtype == STRING else np.zeros((), dtype))
-    return views.stretch(zero, tuple(shape))
-
-
-def _empty(dtype: DType, rank: int) -> Value:
-    return constant(np.full((0,) * rank, "", dtype) if dtype == STRING else np.zeros((0,) * rank, dtype))
-
-
-def _symbols_bound_in(region: Region) -> set[Symbol]:
-    return {symbol for node in region.nodes for symbol in node.op.binds}
-
-
-def _fresh_symbol(prefix: str, number: int) -> Symbol:
-    builder = current()
-    return builder.symbol(f"{prefix}{len(builder.binders) + number}")
-
-
-# Branches
 
 Branch = Callable[[], Sequence[Value]]
 
@@ -178,6 +108,8 @@ def _ask_for_flags(condition: Size) -> None:
 
 
 class _Side:
+    """One branch, built in a region of its own. An error in building it is kept as a check that always fails."""
+
     def __init__(self, condition: Dim, build: Branch) -> None:
         self.condition = condition
         self.error: Error | None = None
@@ -192,7 +124,7 @@ class _Side:
                 self.options = [[*map(options_of, flattened([value]))] for value in self.returned]
         except Error as error:
             self.error, self.body = error, Region(checks=[Check(0, (str(error),), type(error))])
-        self.symbols = _symbols_bound_in(self.body)
+        self.symbols = self.body.bound_symbols()
         self.values = {value for node in self.body.nodes for value in node.outputs}
 
     def is_outer(self, *dims: Dim) -> bool:
@@ -257,7 +189,7 @@ class _Junction:
             stored = first.stored if same else _selected(self.sides[0].condition, first.stored, last.stored)
         if stored is not None:
             return lambda: Option(condition(), stored, first.shape)
-        stand_in = _empty(first.stored.dtype, first.stored.rank)
+        stand_in = empty(first.stored.dtype, first.stored.rank)
         if len(present) == 1 and any(side.error for side in self.sides):
             stand_in = first.stored
         index = self.output([option.stored if option else stand_in for option in pair])
@@ -278,7 +210,7 @@ class _Junction:
         def joined(a: Dim, b: Dim) -> Dim:
             if a == b and all(side.is_outer(a) for side in self.sides):
                 return a
-            self.symbols.append(_fresh_symbol("n", len(self.symbols)))
+            self.symbols.append(current().fresh_symbol())
             return self.symbols[-1].size
 
         for side, value in zip(self.sides, values, strict=True):
@@ -325,169 +257,3 @@ def settled(value: Value) -> Value:
     if isinstance(value, Choice) and len({option.stored.rank for option in value.options}) == 1:
         return narrowed(for_each_option(value, lambda option: [option], apart=False)[0])
     return value
-
-
-@dataclass(frozen=True)
-class OpenRank(views.Reshape):
-    """Marks a program's output of which the first `absent` axes, all of size 1, are to be dropped."""
-
-    absent: Dim
-
-    def marked_shape(self) -> Shape:
-        """With -1 for each axis to drop."""
-        return tuple(sizes.select(sizes.less(axis, self.absent), -1, size) for axis, size in enumerate(self.shape))
-
-
-def as_output(value: Value) -> Value:
-    """What a program returns for a value."""
-    value = settled(value)
-    if isinstance(value, Bundle):
-        raise UnsupportedError("a list of tensors, or its flow, cannot be an output; fetch what stacks or reads it")
-    if not isinstance(value, Choice):
-        return value
-    if value is UNDEFINED:  # a check fails before it is reached
-        return _empty(FLOAT32, 1)
-    rank = max(option.stored.rank for option in value.options)
-    (padded,) = for_each_option(value, lambda x: [views.expand_dims(x, range(rank - x.rank))], apart=False)
-    absent = sizes.total(option.condition * (rank - option.stored.rank) for option in value.options)
-    return current().add_node(OpenRank(padded.shape, absent), [padded], [padded.type])[0]
-
-
-# Loops
-
-LoopBody = Callable[[Dim, Sequence[Value]], tuple[Dim, Sequence[Value]]]
-"""From the trip's number and the carried values, to whether to go on, and the next values and those to stack."""
-
-
-def scan(
-    trips: Dim, body: Callable[[Dim, Sequence[Value]], Sequence[Value]], initial: Sequence[Value], stacked: int
-) -> Sequence[Value]:
-    """A loop of a known length. The body returns the next carried values, then `stacked` more; see `while_loop`."""
-
-    def counted(trip: Dim, carried: Sequence[Value]) -> tuple[Dim, Sequence[Value]]:
-        return sizes.less(trip + 1, trips), body(trip, carried)
-
-    return while_loop(sizes.less(0, trips), counted, initial, stacked, sizes.maximum(trips, 0))
-
-
-def element_at(x: Value, index: Dim) -> Value:
-    """`x[index]`, for an index that the caller knows to be in range."""
-    return emit(views.Reshape(x.shape[1:]), views.narrow(x, 0, index, 1))
-
-
-def while_loop(
-    condition: Dim,
-    body: LoopBody,
-    initial: Sequence[Value],
-    stacked: int = 0,
-    trips: Dim | None = None,
-    peeled: int = 0,
-) -> Sequence[Value]:
-    """The final carried values, then the body's `stacked` further results, each joined along a new first axis.
-
-    `trips` is the loop's length, if that is known beforehand. The body is built again, with those sizes open, until no
-    more sizes are seen to change.
-    """
-    condition = decided(condition)
-    if condition == 0 and not stacked:
-        return initial
-    builder = current()
-    changing: set[tuple[int, int]] = set()
-    held = held_ranks(initial)
-    while True:
-        try:
-            with builder.region() as region:
-                trip = builder.symbol("trip")
-                carried, symbols = _opened(initial, changing, "carried")
-                region.inputs = [Value(type) for type in carried]
-                declare_carried(region.inputs, held)
-                again, region.outputs = _one_trip(body, trip.size + peeled, region.inputs, stacked)
-                now_held = held_ranks(region.outputs[: len(initial)])
-        except Error as error:
-            if condition == 1:
-                raise
-            return cond(condition, _raiser(error), lambda: [*initial, *[_empty(FLOAT32, 1)] * stacked])
-        if any(before.rank != after.rank for before, after in zip(initial, region.outputs, strict=False)):
-            if peeled == _MAX_PEELED_TRIPS:
-                raise refuse("the rank of a carried value keeps changing from trip to trip", kind=UnsupportedError)
-            return _peel(condition, body, initial, region.outputs[len(initial) :], peeled)
-        changed = {
-            (index, axis)
-            for index, (before, after) in enumerate(zip(initial, region.outputs, strict=False))
-            for axis in range(before.rank)
-            if before.shape[axis] != after.shape[axis]
-        }
-        if changed <= changing and now_held <= held:
-            break
-        changing, held = changing | changed, held | now_held
-    types, result_symbols = _opened(initial, changing, "n")
-    bound, inner = list(result_symbols), {trip, *symbols, *_symbols_bound_in(region)}
-
-    def fresh() -> Dim:
-        bound.append(_fresh_symbol("n", len(bound)))
-        return bound[-1].size
-
-    count = 0 if not stacked else fresh() if trips is None else trips
-    for value in region.outputs[len(initial) :]:
-        # A size that the body checks can be negative if the body never runs.
-        shape = [sizes.maximum(n, 0) if inner.isdisjoint(sizes.symbols_of([n])) else fresh() for n in value.shape]
-        types.append(TensorType(value.dtype, (count, *shape)))
-    op = While(condition, (region,), tuple(types), tuple(bound), again, trip, symbols, count)
-    return builder.add_node(op, initial, types)
-
-
-def _opened(
-    values: Sequence[Value], places: set[tuple[int, int]], prefix: str
-) -> tuple[list[TensorType], tuple[Symbol, ...]]:
-    fresh = {place: _fresh_symbol(prefix, number) for number, place in enumerate(sorted(places))}
-
-    def shape(index: int) -> Shape:
-        return tuple(
-            fresh[index, axis].size if (index, axis) in fresh else size for axis, size in enumerate(values[index].shape)
-        )
-
-    return [TensorType(value.dtype, shape(index)) for index, value in enumerate(values)], tuple(fresh.values())
-
-
-def _one_trip(body: LoopBody, trip: Dim, carried: Sequence[Value], stacked: int) -> tuple[Dim, list[Value]]:
-    builder = current()
-    builder.trips.append(trip)
-    try:
-        again, found = body(trip, carried)
-    finally:
-        builder.trips.pop()
-    results = [*map(settled, found)]
-    if len(results) != len(carried) + stacked:
-        raise refuse(f"the loop carries {len(carried)} values, but its body returns {len(results) - stacked}")
-    if any(isinstance(value, Choice) for value in results):
-        raise refuse("the rank of a result of the loop's body depends on data", kind=UnsupportedError)
-    for index, (before, after) in enumerate(zip(carried, results, strict=False)):
-        if before.dtype != after.dtype:
-            raise refuse(f"carried value {index} starts as ", before, " and becomes ", after, "; its type must stay")
-    return again, results
-
-
-def _peel(
-    condition: Dim, body: LoopBody, initial: Sequence[Value], stacked: Sequence[Value], peeled: int
-) -> Sequence[Value]:
-    """Make the first trip outside the loop, since it changes a rank."""
-
-    def first_trip() -> Sequence[Value]:
-        again, results = _one_trip(body, peeled, initial, len(stacked))
-        carried, rows = results[: len(initial)], [views.expand_dims(row, [0]) for row in results[len(initial) :]]
-
-        def others() -> Sequence[Value]:
-            rest = while_loop(1, body, carried, len(stacked), peeled=peeled + 1)
-            pairs = zip(rows, rest[len(initial) :], strict=True)
-            return [*rest[: len(initial)], *(concat([row, settled(more)], 0) for row, more in pairs)]
-
-        return cond(again, others, lambda: [*carried, *rows])
-
-    return cond(condition, first_trip, lambda: [*initial, *(_empty(row.dtype, row.rank + 1) for row in stacked)])
-
-
-def _raiser(error: Error) -> Branch:
-    def fail() -> Sequence[Value]:
-        raise error
-
-    return fail

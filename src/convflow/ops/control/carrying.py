@@ -1,10 +1,9 @@
 """Loops whose carried values may be bundles, or have no type until a trip has given them one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
-from convflow.ops import control
 from convflow.ops.choices import (
     UNDEFINED,
     Bundle,
@@ -16,6 +15,9 @@ from convflow.ops.choices import (
     narrowed,
     regrouped,
 )
+from convflow.ops.control.blanks import zeros
+from convflow.ops.control.branches import settled
+from convflow.ops.control.loops import LoopBody, while_loop
 
 
 class _TooNarrow(Exception):  # noqa: N818 (a signal, not an error)
@@ -28,13 +30,11 @@ def stand_in(like: Value) -> Value:
     if isinstance(like, Bundle):
         return like.with_parts([*map(stand_in, like.parts)])
     option = any_option(like)
-    return control.zeros([size if isinstance(size, int) else 0 for size in option.shape], option.stored.dtype)
+    return zeros([size if isinstance(size, int) else 0 for size in option.shape], option.stored.dtype)
 
 
-def carry(
-    condition: Dim, body: Callable[[Dim, Sequence[Value]], tuple[Dim, Sequence[Value]]], initial: Sequence[Value]
-) -> Sequence[Value]:
-    """As `control.while_loop`. The body is built again whenever it returns more than the initial values can hold."""
+def carry(condition: Dim, body: LoopBody, initial: Sequence[Value]) -> Sequence[Value]:
+    """As `while_loop`. The body is built again whenever it returns more than the initial values can hold."""
     start, is_outer = [*map(narrowed, initial)], made_so_far()
 
     def defined(values: Sequence[Value]) -> list[Value]:
@@ -60,7 +60,7 @@ def carry(
 
     while True:
         try:
-            return spread(control.while_loop(condition, trip, [*map(control.settled, defined(start))]))
+            return spread(while_loop(condition, trip, [*map(settled, defined(start))]))
         except _TooNarrow as narrow:
             for index, result in narrow.results.items():
                 start[index] = stand_in(result) if start[index] is UNDEFINED else fitted(start[index], result, is_outer)
