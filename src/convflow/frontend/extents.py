@@ -51,7 +51,9 @@ class Extent:
 
     @staticmethod
     def of(output: Output, axis: int, size: Size) -> Extent:
-        return Extent(output.graph, size, lambda: operators().size_along(output, axis))
+        from convflow.frontend.operators.axes import size_along
+
+        return Extent(output.graph, size, lambda: size_along(output, axis))
 
     def _combine(self, function: Callable[[Any, Any], Any], other: Any, exact: bool) -> Any:
         if not isinstance(other, Extent | numbers.Real):

@@ -73,7 +73,6 @@ class Symbolic:
     __le__, __ge__ = _method("less_equal"), _method("greater_equal")
     __neg__, __pos__ = _method("negative"), _method("positive")
     __abs__, __invert__ = _method("abs"), _method("bitwise_invert")
-    __getitem__ = _method("getitem")
 
     # NumPy's commonest methods, so that a function of arrays can be traced as it stands.
     astype, squeeze, clip = _method("astype"), _method("squeeze"), _method("clip")
@@ -106,6 +105,11 @@ class Symbolic:
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, subscript: Any) -> Any:
+        from convflow.frontend.operators.indexing import getitem
+
+        return getitem(self, subscript)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise InputError("a tensor of a graph cannot be changed in place; make a new one with cf.where or cf.concat")

@@ -15,6 +15,8 @@ from convflow.ops.facts import static
 from convflow.ops.new_axis import insert_axis
 from convflow.ops.sources import size_tensor
 
+__all__ = ["ExpandDims", "expand_dims", "squeeze"]
+
 
 def expand_dims(input: Tensor, axis: Any = 0, *, name: str | None = None) -> Any:
     """With a new axis of size 1. `axis` is a number, a tensor with one element, or a tuple of several numbers."""

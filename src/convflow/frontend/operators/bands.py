@@ -16,6 +16,8 @@ from convflow.ops import convolution, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import refuse, require
 
+__all__ = ["ConvolutionParams", "Precision", "convolve_bands"]
+
 
 class Precision(enum.Enum):
     """The type that a banded convolution computes in. Each member's value is its `size` in bytes."""

@@ -18,6 +18,12 @@ from convflow.ir.graph import Value
 from convflow.ops import convolution, views
 from convflow.ops.builder import refuse, require
 
+__all__ = [
+    "Conv1dFuncOptions", "Conv2dFuncOptions", "Conv3dFuncOptions", "ConvTranspose1dFuncOptions",
+    "ConvTranspose2dFuncOptions", "ConvTranspose3dFuncOptions", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d",
+]  # fmt: skip
+
 _Ints: TypeAlias = int | Sequence[int]
 _Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 _Pairs: TypeAlias = tuple[tuple[int, ...], ...]

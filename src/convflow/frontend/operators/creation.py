@@ -20,6 +20,11 @@ from convflow.ops import ranges, views
 from convflow.ops.builder import refuse
 from convflow.ops.sources import iota, positions_along
 
+__all__ = [
+    "arange", "asarray", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like", "linspace", "meshgrid",
+    "ones", "ones_like", "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
+
 
 def _seed(value: Tensor, dtype: DType | None, device: Any = None) -> Operand:
     """A number that a tensor is made from. It joins the graph that is being built, and so the tensor does."""

@@ -10,6 +10,11 @@ from convflow.frontend.feeds import is_literal
 from convflow.frontend.operands import as_dtype, common, promote
 from convflow.ir.dtypes import DType, is_float
 
+__all__ = [
+    "bool", "can_cast", "e", "finfo", "float16", "float32", "float64", "iinfo", "inf", "int8", "int16", "int32",
+    "int64", "isdtype", "nan", "newaxis", "pi", "result_type", "uint8", "uint16", "uint32", "uint64",
+]  # fmt: skip
+
 _KINDS = {
     "bool": "b",
     "signed integer": "i",

@@ -16,6 +16,8 @@ from convflow.ops import indexing, views
 from convflow.ops.builder import normalize_axis, refuse, require
 from convflow.ops.sources import size_tensor
 
+__all__ = ["nonzero", "take", "take_along_axis"]
+
 
 def positions(indices: Tensor) -> Operand:
     """An empty list has no type of its own."""

@@ -13,6 +13,11 @@ from convflow.ops import elementwise as ew
 from convflow.ops import joining, views
 from convflow.ops.builder import normalize_axes, normalize_axis, refuse, require
 
+__all__ = [
+    "broadcast_arrays", "broadcast_to", "concat", "diff", "flip", "matrix_transpose", "moveaxis", "pad", "permute_dims",
+    "reshape", "roll", "stack", "tile", "unstack",
+]  # fmt: skip
+
 _PAD_MODES = {"replicate": "edge", "circular": "wrap"}
 
 

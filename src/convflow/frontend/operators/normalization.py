@@ -17,6 +17,11 @@ from convflow.ops import elementwise as ew
 from convflow.ops import normalization, reductions, views
 from convflow.ops.builder import refuse, require
 
+__all__ = [
+    "batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "log_softmax", "normalize",
+    "rms_norm", "softmax",
+]  # fmt: skip
+
 
 def _softmax(op_type: str, expansion: Any, x: Tensor, axis: Any, dim: Any, name: str | None) -> Any:
     if axis is not None and dim is not None:

@@ -16,6 +16,12 @@ from convflow.ops.builder import refuse
 from convflow.ops.facts import static
 from convflow.ops.pooling import PoolOptions
 
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "lp_pool1d", "lp_pool2d", "lp_pool3d",
+    "max_pool1d", "max_pool2d", "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d",
+]  # fmt: skip
+
 _Ints = int | Sequence[int]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -14,6 +14,8 @@ from convflow.ops.builder import normalize_axes, refuse, require
 from convflow.ops.matmul import matmul as _matmul
 from convflow.ops.reductions import reduce
 
+__all__ = ["matmul", "tensordot", "vecdot"]
+
 
 def matmul(x1: Tensor, x2: Tensor, /, *, name: str | None = None) -> Any:
     """The matrix product over the last two axes; the others broadcast."""

@@ -19,6 +19,10 @@ from convflow.ops.reductions import reduce, scan
 from convflow.ops.sorting import top_k
 from convflow.ops.sources import iota, size_tensor
 
+__all__ = [
+    "argsort", "repeat", "searchsorted", "sort", "unique_all", "unique_counts", "unique_inverse", "unique_values",
+]  # fmt: skip
+
 
 def _sorted(x: Value, axis: int, descending: bool, part: int) -> Value:
     return top_k(x, x.shape[normalize_axis(axis, x.rank)], axis, descending)[part]

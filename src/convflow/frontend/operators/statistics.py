@@ -25,6 +25,11 @@ from convflow.ops import elementwise as ew
 from convflow.ops import joining, reductions, views
 from convflow.ops.builder import normalize_axes, normalize_axis, refuse, require
 
+__all__ = [
+    "all", "any", "argmax", "argmin", "count_nonzero", "cumulative_prod", "cumulative_sum", "max", "mean", "min",
+    "prod", "std", "sum", "var",
+]  # fmt: skip
+
 _Axes = int | Sequence[int] | None
 
 
