@@ -10,7 +10,7 @@ from support.piper import voice_path
 import convflow as cf
 from convflow.codegen.builder import F32, I32, Code, Type
 from convflow.codegen.machine import assembly, object_code
-from convflow.codegen.multiply import Depth, multiply_function
+from convflow.codegen.products.multiply import Depth, multiply_function
 from convflow.frontend import options
 from convflow.ops.contraction import Lanes, RegisterTile
 from convflow.target import current_target, describe

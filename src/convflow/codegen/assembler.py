@@ -7,13 +7,13 @@ import numpy as np
 from convflow.codegen.builder import Function
 from convflow.codegen.kernel import Address, LaunchArgument
 from convflow.codegen.launches import Launches
+from convflow.codegen.loops.splitting import split_long_reductions
 from convflow.codegen.machine import object_code
-from convflow.codegen.pool import worker_function
 from convflow.codegen.slots import assign_slots
-from convflow.codegen.splitting import split_long_reductions
 from convflow.codegen.table import Table
-from convflow.codegen.tight_loops import is_tight, loop_function
-from convflow.codegen.walker import walker_function
+from convflow.codegen.walking.pool import worker_function
+from convflow.codegen.walking.tight_loops import is_tight, loop_function
+from convflow.codegen.walking.walker import walker_function
 from convflow.errors import IndexRangeError
 from convflow.ir.dtypes import Array, dtype_name, is_handle
 from convflow.ir.executable import (
@@ -73,6 +73,7 @@ class Assembler:
         self.most_arguments = 0
 
     def new_slot(self) -> int:
+        """Two registers: its address, then its capacity."""
         address = self.table.new_register()
         self.table.new_register()
         return address
@@ -130,9 +131,8 @@ class Assembler:
         memory = memory[-memory.ctypes.data % ALIGNMENT :][: self.constant_bytes]
         for buffer, offset in self.constant_offsets.items():
             assert buffer.data is not None
-            memory[offset : offset + buffer.data.nbytes].view(buffer.dtype).reshape(buffer.data.shape)[...] = (
-                buffer.data
-            )
+            place = memory[offset : offset + buffer.data.nbytes].view(buffer.dtype)
+            place.reshape(buffer.data.shape)[...] = buffer.data
         return memory
 
     def run(self, steps: list[Step]) -> None:
@@ -231,6 +231,7 @@ class Assembler:
             self.table.emit(Opcode.RESERVE, self.addresses[buffer], size, len(self.launches))
 
     def operand(self, argument: LaunchArgument) -> tuple[int, int]:
+        """Two registers whose sum is the argument."""
         table = self.table
         if isinstance(argument, Address):
             buffer, offset = argument.buffer, argument.offset * argument.buffer.dtype.itemsize

@@ -6,11 +6,11 @@ operations where the CPU has no instruction, since LLVM would call a library tha
 
 import numpy as np
 
-from convflow.codegen.builder import BOOL, F32, I32, Code, Reg, Type
+from convflow.codegen.builder import BOOL, F32, I32, U16, U32, Code, Reg, Type
 from convflow.ir.dtypes import DType, is_float, is_narrow_float
 from convflow.ir.expressions import Literal
 
-_U16, _U32, _HALF = Type("u", 16), Type("u", 32), Type("f", 16)
+_HALF = Type("f", 16)
 
 
 def memory_type(dtype: DType) -> Type:
@@ -41,7 +41,7 @@ def decode(raw: Reg, dtype: DType) -> Reg:
         return raw.ne(0)
     if not is_narrow_float(dtype):
         return raw
-    code, bits, single = raw.code, raw.to(_U32), F32.of(raw.type.lanes)
+    code, bits, single = raw.code, raw.to(U32), F32.of(raw.type.lanes)
     if dtype.name == "bfloat16":
         return (bits << 16).bits_as(single)
     if _has_float16(code):
@@ -56,17 +56,17 @@ def encode(value: Reg, dtype: DType) -> Reg:
     if not is_narrow_float(dtype):
         return value if is_float(dtype) else value.to(memory_type(dtype))
     code, lanes = value.code, value.type.lanes
-    bits = value.bits_as(_U32.of(lanes))
+    bits = value.bits_as(U32.of(lanes))
     if dtype.name == "bfloat16":
-        return code.select(value.ne(value), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(_U16)
+        return code.select(value.ne(value), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(U16)
     if _has_float16(code):
-        return value.to(_HALF).bits_as(_U16.of(lanes))
+        return value.to(_HALF).bits_as(U16.of(lanes))
     size = bits & 0x7FFFFFFF
     normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
     # Adding one half leaves a subnormal's digits, rounded, at the bottom of the sum.
     subnormal = (abs(value) + 0.5).bits_as(bits.type) - (126 << 23)
     result = code.select(abs(value) >= 65520, 0x7C00, code.select(abs(value) < 2.0**-14, subnormal, normal))
-    return (code.select(value.ne(value), 0x7E00, result) | ((bits >> 16) & 0x8000)).to(I32).to(_U16)
+    return (code.select(value.ne(value), 0x7E00, result) | ((bits >> 16) & 0x8000)).to(I32).to(U16)
 
 
 def rounded(value: Reg, dtype: DType) -> Reg:

@@ -48,7 +48,7 @@ def _fmod(a: Reg, b: Reg) -> Reg:
 def _remainder(a: Reg, b: Reg) -> Reg:
     rest = _fmod(a, b)
     result = a.code.select(_signs_differ(rest, b), rest + b, rest)
-    return a.code.intrinsic("copysign", result, b) if a.type.kind == "f" else result
+    return maths.copysign(result, b) if a.type.kind == "f" else result
 
 
 def _power(a: Reg, b: Reg) -> Reg:
@@ -78,12 +78,10 @@ def _extreme(beats: Callable[[Reg, Reg], Reg]) -> Callable[[Reg, Reg], Reg]:
 
 def _shift(move: Callable[[Reg, Reg], Reg]) -> Callable[[Reg, Reg], Reg]:
     def emit(a: Reg, b: Reg) -> Reg:
-        in_range = b.bits_as(b.type.holding("u")) < b.type.bits
-        return a.code.select(
-            in_range,
-            move(a, b & b.type.bits - 1),
-            move(move(a, b.code.constant(b.type, b.type.bits - 1)), b.code.constant(b.type, 1)),
-        )
+        """A count that is out of range shifts every bit out, which LLVM allows only in two steps."""
+        code, most = a.code, b.type.bits - 1
+        in_range, shifted = b.bits_as(b.type.holding("u")) < b.type.bits, move(a, b & most)
+        return code.select(in_range, shifted, move(move(a, code.constant(b.type, most)), code.constant(b.type, 1)))
 
     return emit
 

@@ -7,7 +7,7 @@ are 0 or 1, so one compiled kernel serves every launch that differs only in them
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from convflow.codegen.builder import I8, I64, POINTER, Code, Function, Index, Reg, Type
+from convflow.codegen.builder import I8, I64, POINTER, Code, Function, Index, Reg, Type, is_number
 from convflow.codegen.formats import memory_type
 from convflow.ir import sizes
 from convflow.ir.executable import ALIGNMENT, Argument
@@ -70,10 +70,6 @@ class Cursor:
 Cursors = dict[Expr, Cursor]
 
 
-def is_number(index: Index, number: int) -> bool:
-    return isinstance(index, int) and index == number
-
-
 @dataclass
 class Box:
     """The part of an iteration space that one task covers."""
@@ -83,6 +79,8 @@ class Box:
 
 
 class KernelCode(Code):
+    """A kernel under construction, which collects its launch's arguments and scratch memory as they are asked for."""
+
     def __init__(self, target: Target) -> None:
         super().__init__(target, [POINTER, I64, POINTER])
         self.words, self.task, self.scratch = self.parameters

@@ -2,6 +2,8 @@
 
 import struct
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -35,25 +37,22 @@ def _machine(target: Target) -> Any:
     return llvm_target.create_target_machine(target.cpu, target.features, reloc="static", codemodel="large", jit=True)
 
 
-def _optimized(function: Function, target: Target, context: Any) -> Any:
-    machine = _machine(target)
-    module = binding.parse_assembly(function.text, context)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    module.verify()
-    # The emitters vectorise, unroll and hoist for themselves; only variables and empty blocks need tidying.
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, _pass_builder(target))
-    return module
-
-
-def _pass_builder(target: Target) -> Any:
-    return binding.create_pass_builder(_machine(target), binding.create_pipeline_tuning_options())
+@contextmanager
+def optimized(function: Function, machine: Any) -> Iterator[Any]:
+    """Its module, ready for one of llvmlite's target machines."""
+    with binding.create_context() as context, binding.parse_assembly(function.text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # The emitters vectorise, unroll and hoist for themselves; only variables and empty blocks need tidying.
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+        yield module
 
 
 def assembly(function: Function, target: Target) -> str:
-    with binding.create_context() as context, _optimized(function, target, context) as module:
+    with optimized(function, _machine(target)) as module:
         return str(_machine(target).emit_assembly(module))
 
 
@@ -63,7 +62,7 @@ def object_code(function: Function, target: Target) -> bytes:
         if function.name not in _objects:
             debug.show("llvm", function.name, lambda: function.text)
             debug.show("asm", function.name, lambda: assembly(function, target))
-            with binding.create_context() as context, _optimized(function, target, context) as module:
+            with optimized(function, _machine(target)) as module:
                 code = _machine(target).emit_object(module)
             unknown = undefined_symbols(code) - LIBRARY_FUNCTIONS
             assert not unknown, f"{function.name} calls {sorted(unknown)}"

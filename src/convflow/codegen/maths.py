@@ -19,10 +19,13 @@ class _Format(NamedTuple):
     log_terms: int
     atan_terms: int
     ln2_high: float  # short enough that its product with an exponent is exact
+    ln2_low: float  # the rest of log(2)
 
 
-_FORMATS = {32: _Format(23, 127, 7, 5, 9, 0.693359375), 64: _Format(52, 1023, 13, 11, 20, 0.6931471803691238)}
-_LN2_LOW = {32: math.log(2) - 0.693359375, 64: 1.9082149292705877e-10}
+_FORMATS = {
+    32: _Format(23, 127, 7, 5, 9, 0.693359375, math.log(2) - 0.693359375),
+    64: _Format(52, 1023, 13, 11, 20, 0.6931471803691238, 1.9082149292705877e-10),
+}
 
 # Weighted minimax fits of log2(erfc(x)) / x on [0, 4], and of (2^x - 1) / x on [-1/2, 1/2].
 _ERFC_SLOPE = (
@@ -77,7 +80,7 @@ def exp_parts(x: Reg) -> tuple[Reg, Reg]:
     """`(n, m)` with `exp(x) = 2^n * (1 + m)`."""
     code, form = x.code, _FORMATS[x.type.bits]
     rounded, exponent = nearest(x, 1 / math.log(2))
-    rest = code.multiply_add(rounded, -_LN2_LOW[x.type.bits], code.multiply_add(rounded, -form.ln2_high, x))
+    rest = code.multiply_add(rounded, -form.ln2_low, code.multiply_add(rounded, -form.ln2_high, x))
     series = polynomial(rest, [1 / math.factorial(n) for n in range(2, form.exp_terms + 1)])
     return exponent, code.multiply_add(rest * rest, series, rest)
 
@@ -107,7 +110,7 @@ def expm1(x: Reg) -> Reg:
 
 def tanh(x: Reg) -> Reg:
     grown = _bounded_expm1(abs(x) * 2)
-    return x.code.intrinsic("copysign", grown / (grown + 2), x)
+    return copysign(grown / (grown + 2), x)
 
 
 def sigmoid(x: Reg) -> Reg:
@@ -143,7 +146,8 @@ def _logarithm(x: Reg, of_e: float, of_two_high: float, of_two_low: float) -> Re
 
 
 def log(x: Reg) -> Reg:
-    return _logarithm(x, 1, _FORMATS[x.type.bits].ln2_high, _LN2_LOW[x.type.bits])
+    form = _FORMATS[x.type.bits]
+    return _logarithm(x, 1, form.ln2_high, form.ln2_low)
 
 
 def log2(x: Reg) -> Reg:
@@ -232,7 +236,7 @@ def signed_power(x: Reg, y: Reg, size: Reg) -> Reg:
     size = code.select(abs(x).eq(1) & y.eq(y), 1, size)
     whole = code.intrinsic("floor", y).eq(y)
     odd = whole & code.intrinsic("floor", y * 0.5).ne(y * 0.5)
-    result = code.select(odd, code.intrinsic("copysign", size, x), size)
+    result = code.select(odd, copysign(size, x), size)
     result = code.select((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
     return code.select(y.eq(0) | x.eq(1), 1, result)
 

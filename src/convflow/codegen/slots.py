@@ -29,10 +29,8 @@ def assign_slots(plan: Plan) -> dict[Buffer, int]:
             freed_at[dies[buffer]].append(taken)
             continue
         need = max(nominal(buffer.count) * buffer.dtype.itemsize, 1)
-        # The nearest in size; of equals, the one freed last, which is likeliest to be in the cache.
-        slot = min(
-            reversed(free), key=lambda slot: max(capacity[slot] / need, 2 * need / capacity[slot] - 1), default=None
-        )
+        # Of equals, the one freed last, which is likeliest to be in the cache.
+        slot = min(reversed(free), key=lambda slot: _misfit(capacity[slot], need), default=None)
         if slot is None:
             slot = len(capacity)
             capacity.append(need)
@@ -41,6 +39,11 @@ def assign_slots(plan: Plan) -> dict[Buffer, int]:
         slots[buffer], capacity[slot] = slot, max(capacity[slot], need)
         freed_at[dies[buffer]].append(slot)
     return slots
+
+
+def _misfit(capacity: int, need: int) -> float:
+    """Growing a slot counts twice as much as leaving part of it unused."""
+    return max(capacity / need, 2 * need / capacity - 1)
 
 
 def _overwritable(step: Contract) -> list[Buffer]:

@@ -6,8 +6,8 @@ A thread makes a short run of one output's positions. It loads each input once f
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from convflow.codegen.builder import Index, Reg, Variable
-from convflow.codegen.cuda.kernel import U32, Launch
+from convflow.codegen.builder import U32, Index, Reg, Variable
+from convflow.codegen.cuda.kernel import Launch
 from convflow.codegen.cuda.maps import own_index
 from convflow.codegen.cuda.operands import Operands
 from convflow.ir import sizes
@@ -28,9 +28,8 @@ def emit_direct(operands: Operands) -> Launch:
 
     # Neighbouring threads go along the memory of both the input and the result, or a little way along each.
     some = min(8, 1 << (nominal(columns) - 1).bit_length())
-    across = [columns, some, 1][
-        sum(map(operands.runs_along_positions, (operands.main, operands.kernel.stores[0].place)))
-    ]
+    along_positions = sum(map(operands.runs_along_positions, (operands.main, operands.kernel.stores[0].place)))
+    across = (columns, some, 1)[along_positions]
     shape = [1 if across == columns else sizes.ceil_divide(columns, across), *(w.size for w in outer), runs, across]
     with own_index(code, sizes.product(shape)) as index:
         band, *line, number, lane = code.coordinates(index, shape)
@@ -62,10 +61,8 @@ class _Run:
             line: Index = 0
             for axis, window in enumerate(outer):
                 tap = loops.enter_context(code.loop(0, code.size(window.taps), certain=True))
-                line, corner[axis] = (
-                    line * code.size(window.taps) + tap,
-                    corner[axis] + tap * code.size(window.dilation),
-                )
+                line = line * code.size(window.taps) + tap
+                corner[axis] += tap * code.size(window.dilation)
             inside = operands.all(*map(operands.is_inside, range(len(outer)), corner))
             channel = loops.enter_context(code.loop(0, channels, certain=True))
 
@@ -85,17 +82,14 @@ class _Run:
         operands, code, main, last = self.operands, self.code, self.operands.main, self.operands.windows[-1]
         axis, fetched = operands.rank - 1, {}
         limit = code.size(operands.kernel.source_shape[axis])
-        for distance in sorted(
-            {step * last.stride + tap * last.dilation for step in self.sums for tap in range(count)}
-        ):
+        distances = {step * last.stride + tap * last.dilation for step in self.sums for tap in range(count)}
+        for distance in sorted(distances):
             place = [*start[:axis], start[axis] + distance, *start[axis + 1 :]]
             valid = inside & (code.index(place[axis]).bits_as(U32) < limit)
             raw = operands.guarded(main, code.offset(place, main.affine.strides), valid) if main else None
             fetched[distance] = place, raw, valid
-        first, step = (
-            code.offset(first_weight, operands.weights_strides),
-            operands.channels * operands.weights_strides[0],
-        )
+        first = code.offset(first_weight, operands.weights_strides)
+        step = operands.channels * operands.weights_strides[0]
         weights = operands.base(operands.weights)
         factors = [weights.load(operands.element, first + tap * code.size(step)) for tap in range(count)]
         inputs = {distance: operands.input_at(*loaded) for distance, loaded in fetched.items()}

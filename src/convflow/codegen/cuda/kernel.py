@@ -8,10 +8,10 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from convflow.codegen.builder import BOOL, F64, I32, I64, POINTER, Code, Function, Index, Reg, Type
+from convflow.codegen.builder import F64, I32, I64, POINTER, U32, U64, Code, Function, Index, Reg, Type, is_number
 from convflow.codegen.cuda import library
 from convflow.codegen.cuda.ptx import TARGET
-from convflow.codegen.kernel import Address, is_number
+from convflow.codegen.kernel import Address
 from convflow.errors import UnsupportedError
 from convflow.ir import sizes
 from convflow.ir.executable import Argument
@@ -26,7 +26,6 @@ MAX_ARGUMENTS = 4096 // 8 - 1
 MAX_COUNT = 2**31 - 2**24
 """Of a buffer's elements, or of anything else that an index counts. The rest of int32 is room for overhanging tiles."""
 
-U32, U64 = Type("u", 32), Type("u", 64)
 GpuArgument = Dim | Address | Origin
 
 
@@ -170,7 +169,7 @@ class GpuCode(Code):
         """Record an index that is out of range, unless another has been. The thread goes on, as barriers need."""
         mark = self.argument(origin, I64) | 1 << 62
         pair = self.value(I64, f"cmpxchg {self._fault}, i64 0, {mark} monotonic monotonic")
-        with self.when(self.value(BOOL, f"extractvalue {{i64, i1}} {pair.name}, 1")):
+        with self.when(self.member(pair, 1)):
             self._fault.store(index, Argument.FAULT_INDEX)
             self._fault.store(size, Argument.FAULT_SIZE)
 

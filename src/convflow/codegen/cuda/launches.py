@@ -4,18 +4,18 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from convflow.codegen.cuda.kernel import MAX_ARGUMENTS, MAX_COUNT, GpuArgument, Launch
+from convflow.codegen.cuda.kernel import MAX_ARGUMENTS, MAX_COUNT, Launch
 from convflow.codegen.cuda.maps import emit_map, emit_sizes
 from convflow.codegen.cuda.products import emit_product
 from convflow.codegen.cuda.reductions import emit_reductions, emit_scan
 from convflow.codegen.cuda.scatters import emit_scatter
 from convflow.codegen.cuda.sorting import emit_sort
-from convflow.codegen.kernel import Address
-from convflow.codegen.launches import form_of
-from convflow.codegen.loops import roots_of, with_simplest_axes
+from convflow.codegen.expressions import reductions_in, roots_of
+from convflow.codegen.forms import Counterparts, Particulars, form_of
+from convflow.codegen.loops.axes import with_simplest_axes
 from convflow.errors import DeviceError
 from convflow.ir import sizes
-from convflow.ir.expressions import Buffer, Reduction, loads, parts, sizes_in
+from convflow.ir.expressions import Buffer, loads, sizes_in
 from convflow.ir.graph import Check, Origin
 from convflow.ir.plan import Contract, Kernel, Loops, Sort, Step, Verify, WriteSizes
 from convflow.ir.sizes import Dim
@@ -26,7 +26,7 @@ def emit_loops(kernel: Loops) -> list[Launch]:
     if (half := len(kernel.stores) // 2) and _arguments_of(kernel) > MAX_ARGUMENTS:
         halves = kernel.stores[:half], kernel.stores[half:]
         return [launch for stores in halves for launch in emit_loops(replace(kernel, stores=stores))]
-    reductions = [part for part in parts(*kernel.inputs()) if isinstance(part, Reduction)]
+    reductions = reductions_in(kernel.inputs())
     if kernel.serial:
         return emit_scatter(kernel)
     if any(reduction.running for reduction in reductions):
@@ -36,9 +36,9 @@ def emit_loops(kernel: Loops) -> list[Launch]:
 
 def _arguments_of(kernel: Loops) -> int:
     """At most. Stores never read each other's results, so too many for one launch can be shared among several."""
-    roots = roots_of(kernel)
+    roots = roots_of(kernel.stores)
     origins = {leaf.origin for leaf in loads(*roots)}
-    partials = [part for part in parts(*roots) if isinstance(part, Reduction)]
+    partials = reductions_in(roots)
     return len(loads(*roots)) + len({*sizes_in(*roots)}) + len(origins) + len(partials) + 2 * len(kernel.shape) + 16
 
 
@@ -57,7 +57,7 @@ def lower_kernels(steps: list[Step]) -> None:
 
 class _Lowering:
     def __init__(self) -> None:
-        self._emitted: dict[Hashable, tuple[list[Launch], list[Buffer | Origin]]] = {}
+        self._emitted: dict[Hashable, tuple[list[Launch], Particulars]] = {}
 
     def run(self, steps: list[Step]) -> None:
         lowered: list[Step] = []
@@ -84,25 +84,10 @@ class _Lowering:
             emit = next(emit for kind, emit in EMITTERS.items() if isinstance(kernel, kind))
             self._emitted[form] = emit(kernel), particulars
         launches, earlier = self._emitted[form]
-        ours: dict[Any, Any] = dict(zip(earlier, particulars, strict=True))
-
-        def own(buffer: Buffer) -> Buffer:
-            if buffer not in ours:
-                ours[buffer] = replace(buffer)
-            found: Buffer = ours[buffer]
-            return found
-
-        def adapted(argument: GpuArgument) -> GpuArgument:
-            if isinstance(argument, Address):
-                return Address(own(argument.buffer), argument.offset)
-            return ours.get(argument, argument) if isinstance(argument, Origin) else argument
-
+        ours = Counterparts(earlier, particulars)
         return [
             replace(
-                launch,
-                arguments=[*map(adapted, launch.arguments)],
-                written=[*map(own, launch.written)],
-                origins=kernel.origins,
+                launch, arguments=ours.of(launch.arguments), written=ours.of(launch.written), origins=kernel.origins
             )
             for launch in launches
         ]

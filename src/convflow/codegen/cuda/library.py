@@ -10,10 +10,10 @@ from fractions import Fraction
 from functools import cache
 
 from convflow.codegen import maths
-from convflow.codegen.builder import F64, I64, POINTER, Code, Reg, Type, Variable
+from convflow.codegen.builder import F64, I64, POINTER, U64, Code, Reg, Type, Variable
 from convflow.codegen.cuda.ptx import TARGET
 
-_U64, _U192 = Type("u", 64), Type("u", 192)
+_U192 = Type("u", 192)
 _PI_BITS = 1400
 _ERF_STEP, _ERF_END, _ERF_TERMS = 0.25, 6, 16
 
@@ -79,10 +79,10 @@ def _quarter_turns(code: _Routine, size: Reg, name: str) -> tuple[Reg, Reg]:
     with code.when((size > 2.0**30) & (size < math.inf)):
         # Payne and Hanek: for size = m * 2^e, the digits of 2 / pi before the (e - 1)th only add whole turns.
         digits = int(2**1216 / quarter)
-        table = code.table(f"{name}_digits", _U64, [digits >> 64 * (19 - word) & 2**64 - 1 for word in range(20)])
-        bits = size.bits_as(_U64)
+        table = code.table(f"{name}_digits", U64, [digits >> 64 * (19 - word) & 2**64 - 1 for word in range(20)])
+        bits = size.bits_as(U64)
         first = (bits >> 52) - (1075 + 2 - 64)
-        words = [table.load(_U64, (first >> 6) + word) for word in range(4)]
+        words = [table.load(U64, (first >> 6) + word) for word in range(4)]
         window = code.constant(_U192, 0)
         for high, low in itertools.pairwise(words):
             window = window << 64 | code.intrinsic("fshl", high, low, first).to(_U192)

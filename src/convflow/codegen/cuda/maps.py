@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from convflow.codegen.builder import I64, Index, Reg
 from convflow.codegen.cuda.kernel import MAX_ARGUMENTS, WARP, GpuCode, Launch
-from convflow.codegen.cuda.points import Point, instructions, make_together, operations
+from convflow.codegen.cuda.points import Point, instructions, make_together
+from convflow.codegen.expressions import count_operations, roots_of
 from convflow.codegen.formats import decode, encode, memory_type
-from convflow.codegen.loops import roots_of
 from convflow.ir import sizes
 from convflow.ir.expressions import Expr, Load, loads
 from convflow.ir.plan import Loops, WriteSizes
@@ -34,19 +34,19 @@ def own_index(code: GpuCode, count: Dim) -> Iterator[Reg]:
 
 def emit_map(kernel: Loops) -> Launch:
     """For a kernel with its simplest axes."""
-    last, leaves = len(kernel.shape) - 1, loads(*roots_of(kernel))
+    last, leaves = len(kernel.shape) - 1, loads(*roots_of(kernel.stores))
     long_axes = [axis for axis, size in enumerate(kernel.shape) if nominal(size) >= _LEAST_SIDE]
     for across in reversed(long_axes[:-1] if last in long_axes else []):
         if crosswise := [leaf for leaf in leaves if _lies_across(leaf, across)]:
             return _emit_transposing(kernel, across, crosswise[:_MAX_TILES])
     code, count = GpuCode(THREADS), sizes.product(kernel.shape)
-    each = 1 if sizes.bounds(count)[1] <= _FEW else points_at_once(*roots_of(kernel))
+    each = 1 if sizes.bounds(count)[1] <= _FEW else points_at_once(*roots_of(kernel.stores))
     first, end = code.block * (THREADS * each) + code.thread, code.count(count)
     with code.when(first < end):
         others = [first + step * THREADS for step in range(1, each)]
         indices = [first, *(code.select(index < end, index, first) for index in others)]
         make_together([Point(code, code.coordinates(index, kernel.shape)) for index in indices], kernel.stores)
-    return code.launch("map", sizes.ceil_divide(count, THREADS * each), count * operations(*roots_of(kernel)))
+    return code.launch("map", sizes.ceil_divide(count, THREADS * each), count * count_operations(kernel.inputs()))
 
 
 def _lies_across(leaf: Load, axis: int) -> bool:
@@ -88,7 +88,7 @@ def _emit_transposing(kernel: Loops, across: int, crosswise: Sequence[Load]) -> 
             for leaf in read:
                 tiles[leaf].store(point.read(leaf), place)
         code.barrier()
-    for point, place in visit(last, unrolled=points_at_once(*roots_of(kernel)) > 1):
+    for point, place in visit(last, unrolled=points_at_once(*roots_of(kernel.stores)) > 1):
         for leaf in read:
             point.values[leaf] = decode(tiles[leaf].load(memory_type(leaf.dtype), place), leaf.dtype)
         for store in turned:
@@ -99,7 +99,7 @@ def _emit_transposing(kernel: Loops, across: int, crosswise: Sequence[Load]) -> 
         for point, place in visit(across):
             for store in turned:
                 point.write(store.place, tiles[store.place].load(memory_type(store.place.dtype), place))
-    return code.launch("transpose", sizes.product(squares), sizes.product(shape) * operations(*roots_of(kernel)))
+    return code.launch("transpose", sizes.product(squares), sizes.product(shape) * count_operations(kernel.inputs()))
 
 
 def emit_sizes(step: WriteSizes) -> list[Launch]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import and_
 
-from convflow.codegen.builder import BOOL, Index, Reg, Variable
-from convflow.codegen.cuda.kernel import U32, GpuCode
+from convflow.codegen.builder import BOOL, U32, Index, Reg, Variable
+from convflow.codegen.cuda.kernel import GpuCode
 from convflow.codegen.cuda.points import Point
 from convflow.codegen.formats import decode, memory_type
 from convflow.ir import sizes

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
-from convflow.codegen.builder import BOOL, I32, I64, Index, Reg, Variable
-from convflow.codegen.cuda.kernel import U64, GpuCode
+from convflow.codegen.builder import BOOL, I32, I64, U64, Index, Reg, Variable, is_number
+from convflow.codegen.cuda.kernel import GpuCode
+from convflow.codegen.expressions import arithmetic_cost, inputs_of
 from convflow.codegen.formats import constant_of, decode, encode, memory_type
 from convflow.codegen.functions import apply
-from convflow.codegen.kernel import is_number
-from convflow.ir.expressions import Apply, Expr, Literal, Load, Position, Reduction, parts
+from convflow.ir.expressions import Apply, Expr, Literal, Load, Position, parts
 from convflow.ir.plan import Store
-from convflow.ops.elementwise import FUNCTIONS
 
 
 class Point:
@@ -35,9 +34,8 @@ class Point:
 
     def prepare(self, stores: Sequence[Store]) -> None:
         """Compute all that `make` will store."""
-        for store in stores:
-            for expr in (store.value, *store.place.args):
-                self.evaluate(expr)
+        for expr in inputs_of(stores):
+            self.evaluate(expr)
 
     def read(self, leaf: Load) -> Reg:
         """As it lies in memory. An index out of range reads 0."""
@@ -97,11 +95,4 @@ def make_together(points: Sequence[Point], stores: Sequence[Store]) -> None:
 
 def instructions(*roots: Expr) -> int:
     """Roughly, for one point."""
-    found = parts(*roots)
-    arithmetic = sum(FUNCTIONS[part.function].cost for part in found if isinstance(part, Apply | Reduction))
-    return arithmetic + sum(2 + 8 * len(part.args) for part in found if isinstance(part, Load))
-
-
-def operations(*roots: Expr) -> int:
-    """For one point, as the profile counts them."""
-    return sum(isinstance(part, Apply | Reduction) for part in parts(*roots))
+    return arithmetic_cost(roots) + sum(2 + 8 * len(part.args) for part in parts(*roots) if isinstance(part, Load))

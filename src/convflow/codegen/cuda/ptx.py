@@ -27,16 +27,10 @@ def _machine() -> Any:
 
 def translate(function: Function) -> str:
     machine = _machine()
-    with _lock, binding.create_context() as context, binding.parse_assembly(function.text, context) as module:
-        module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
-        module.verify()
+    with _lock, host.optimized(function, machine) as module:
         # LLVM ends the process over an intrinsic that the target lacks, and the driver has no library to link.
         unknown = [part.name for part in module.functions if part.is_declaration and not _is_built_in(part.name)]
         assert not unknown, f"{function.name} calls {unknown}"
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
         text = str(machine.emit_assembly(module))
     assert ".extern" not in text, f"{function.name} needs {re.findall(r'[.]extern.*', text)}"
     return text

@@ -10,11 +10,11 @@ from dataclasses import replace
 from convflow.codegen.builder import Index, Reg
 from convflow.codegen.cuda.kernel import GpuCode, Launch
 from convflow.codegen.cuda.maps import points_at_once
-from convflow.codegen.cuda.points import Point, instructions, make_together, operations
+from convflow.codegen.cuda.points import Point, instructions, make_together
 from convflow.codegen.cuda.teams import TERMS_AT_ONCE, THREADS, Team, Total
-from convflow.codegen.loops import roots_of
+from convflow.codegen.expressions import count_operations, inputs_of, varies_along
 from convflow.ir import sizes
-from convflow.ir.expressions import Expr, Reduction, Strided, parts
+from convflow.ir.expressions import Expr, Reduction, parts
 from convflow.ir.plan import Loops
 from convflow.ir.sizes import Dim, Symbol
 
@@ -49,7 +49,7 @@ def emit_reductions(kernel: Loops) -> list[Launch]:
         with code.when(team.exists & team.worker.eq(0) & code.index(team.piece).eq(0)):
             Point(code, rows.row.coordinates, rows.row.values).make(per_row)
     if full:
-        wanted = [expr for store in full for expr in (store.value, *store.place.args)]
+        wanted = inputs_of(full)
         with code.when(team.exists):
             rows.hoist(wanted)
             for batch in rows.batches(wanted):
@@ -120,7 +120,7 @@ class _Rows:
         """Compute once what is the same all along the row."""
         varying: set[Expr] = set()
         for part in parts(*wanted):
-            moves = isinstance(part, Strided) and any(part.affine.strides[axis] != 0 for axis in self.kernel.reduced)
+            moves = varies_along(part, self.kernel.reduced)
             if part not in self.row.values and (moves or not varying.isdisjoint(part.args)):
                 varying.add(part)
             else:
@@ -152,7 +152,7 @@ class _Rows:
                     total.take(point.evaluate(reduction.args[0]), exists)
 
     def launches(self, family: str, rounds: int, last_pieces: Dim) -> list[Launch]:
-        team, flops = self.team, sizes.product(self.kernel.shape) * operations(*roots_of(self.kernel))
+        team, flops = self.team, sizes.product(self.kernel.shape) * count_operations(self.kernel.inputs())
         last = self.code.launch(family, team.blocks_per_piece * last_pieces, flops)
 
         def at(stage: int) -> Launch:

@@ -11,11 +11,12 @@ from dataclasses import replace
 from convflow.codegen.builder import I32, I64, Index, Reg, Variable
 from convflow.codegen.cuda.kernel import GpuCode, Launch
 from convflow.codegen.cuda.maps import THREADS, emit_map, own_index
-from convflow.codegen.cuda.points import Point, operations
+from convflow.codegen.cuda.points import Point
 from convflow.codegen.cuda.sorting import emit_sort
+from convflow.codegen.expressions import count_operations, varies_along
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, INT64
-from convflow.ir.expressions import Affine, Buffer, Strided, load, parts
+from convflow.ir.expressions import Affine, Buffer, load, parts
 from convflow.ir.plan import Loops, Sort, Store
 
 
@@ -30,11 +31,11 @@ class _Scatter:
     def __init__(self, kernel: Loops) -> None:
         (store,) = kernel.stores
         self.kernel, self.place = kernel, store.place
-        indices = [part.affine for part in parts(*store.place.args) if isinstance(part, Strided)]
+        indices = parts(*store.place.args)
         self.keyed = [
             axis
             for axis, stride in enumerate(store.place.affine.strides)
-            if stride == 0 or any(affine.strides[axis] != 0 for affine in indices)
+            if stride == 0 or any(varies_along(part, [axis]) for part in indices)
         ]
         self.keyed_shape = [kernel.shape[axis] for axis in self.keyed]
         self.free_shape = [size for axis, size in enumerate(kernel.shape) if axis not in self.keyed]
@@ -49,7 +50,7 @@ class _Scatter:
         return code.launch(family, sizes.ceil_divide(self.keys, THREADS) * sizes.minimum(self.updates, 1), 0)
 
     def for_updates(self, code: GpuCode) -> Launch:
-        flops = self.updates * operations(*self.kernel.inputs())
+        flops = self.updates * count_operations(self.kernel.inputs())
         return code.launch("scatter", sizes.ceil_divide(self.updates, THREADS), flops)
 
     @contextmanager

@@ -123,8 +123,6 @@ def _count_before(code: GpuCode, keys: Reg, count: Index, key: Reg, with_equals:
         middle = low.value + (high.value - low.value >> 1)
         other = keys.load(I64, middle)
         is_before = (other < key) | (with_equals & other.eq(key))
-        low.value, high.value = (
-            code.select(is_before, middle + 1, low.value),
-            code.select(is_before, high.value, middle),
-        )
+        low.value = code.select(is_before, middle + 1, low.value)
+        high.value = code.select(is_before, high.value, middle)
     return low.value

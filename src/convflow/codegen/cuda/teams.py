@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 
 from convflow.codegen.builder import F64, I64, Index, Reg, Variable
 from convflow.codegen.cuda.kernel import WARP, GpuCode
+from convflow.codegen.expressions import adds_in_float64
 from convflow.codegen.formats import constant_of
 from convflow.codegen.functions import EMITTERS
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT32, INT64
+from convflow.ir.dtypes import INT64
 from convflow.ir.expressions import Buffer, Reduction
 from convflow.ir.plan import Loops
 from convflow.ir.sizes import Dim
@@ -35,7 +36,7 @@ class Total:
         self.combine: Callable[[Reg, Reg], Reg] = EMITTERS[reduction.function]
         self.identity = constant_of(code, reduction.identity)
         self.result_type = self.identity.type
-        if reduction.dtype == FLOAT32 and reduction.function == "add":
+        if adds_in_float64(reduction):
             self.identity = code.constant(F64, 0)
         self.type, self.held = self.identity.type, Variable(self.identity)
 

@@ -3,7 +3,7 @@
 from functools import cache
 
 from convflow.codegen.builder import I64, Function, Index, Reg
-from convflow.codegen.walker import Walker
+from convflow.codegen.walking.walker import Walker
 from convflow.ir.executable import INSTRUCTION_WORDS, Descriptor, Opcode, Queued, Status
 from convflow.target import Target
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from convflow.codegen.builder import F32, I8, I32, I64, POINTER, Code, Function, Index, Reg, Type, Variable
-from convflow.codegen.prefetching import fetch_some
+from convflow.codegen.products.prefetching import fetch_some
 from convflow.ops.contraction import Lanes, RegisterTile
 from convflow.target import Target
 

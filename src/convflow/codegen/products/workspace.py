@@ -4,19 +4,21 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from convflow.codegen.blocking import MAX_OUTPUTS, Blocking, StagedAxis, Staging, operator_of
-from convflow.codegen.builder import BOOL, I8, I64, Index, Reg, Type, Variable
+from convflow.codegen.builder import BOOL, I64, Index, Reg, Type, Variable
+from convflow.codegen.expressions import has_long_chains, roots_of
 from convflow.codegen.formats import memory_type
-from convflow.codegen.kernel import Box, Cursor, Cursors, KernelCode
-from convflow.codegen.nest import Walk, is_long_winded
-from convflow.codegen.prefetching import HEAD_WORDS, WishList
-from convflow.codegen.transposing import emit_map
+from convflow.codegen.kernel import Address, Box, Cursor, Cursors, KernelCode
+from convflow.codegen.loops.nest import Walk
+from convflow.codegen.loops.transposing import emit_map
+from convflow.codegen.products.blocking import MAX_OUTPUTS, Blocking, StagedAxis, Staging, operator_of
+from convflow.codegen.products.multiply import UNROLL, Depth, multiply_function
+from convflow.codegen.products.prefetching import HEAD_WORDS, WishList
 from convflow.ir import sizes
 from convflow.ir.executable import ALIGNMENT
-from convflow.ir.expressions import Affine, Buffer, Load, load, parts
+from convflow.ir.expressions import Affine, Buffer, Load, load
 from convflow.ir.plan import Contract, Store
 from convflow.ir.sizes import Dim, Shape, nominal
-from convflow.ops.contraction import Lanes, growth, plausible_sizes
+from convflow.ops.contraction import Lanes, RegisterTile, growth, plausible_sizes
 
 
 def dense_strides(extents: Sequence[Index], innermost: Index) -> tuple[list[Index], Index]:
@@ -68,8 +70,7 @@ class Workspace:
         self.sums, _ = self._layout(self.total, self.positions, width * blocking.tile[-1], most_rows)
 
         self.sources = {} if staged else code.cursors([kernel.source])
-        roots = [expr for store in kernel.stores for expr in (store.place, store.value)]
-        outside = code.cursors(roots, without=kernel.sums)
+        outside = code.cursors(roots_of(kernel.stores), without=kernel.sums)
         self.operands = {leaf: cursor.moved(enumerate(self.box.starts)) for leaf, cursor in outside.items()}
         self.corners = [
             start * axis.stride - code.size(window.before)
@@ -126,11 +127,9 @@ class Workspace:
         self._wish_for(wishes, self.operands, self.kernel.shape, outputs, self.box.extents)
         self.wish_for_next_input(wishes, self.blocking.channels)
         each = self.registers.rows * self.registers.columns * self.registers.lanes
-        wishes.close(
-            code.argument(
-                sizes.maximum(sizes.product(self.blocking.tile) * int(8 * growth(self.op.transforms)) // (8 * each), 1)
-            )
-        )
+        eighths = int(8 * growth(self.op.transforms))  # sizes are integers
+        register_tiles = sizes.product(self.blocking.tile) * eighths // (8 * each)
+        wishes.close(code.argument(sizes.maximum(register_tiles, 1)))
 
     def fill_tables(
         self, axes: Sequence[StagedAxis[Index]], rows: Sequence[Index], strides: Sequence[Index], tap_axes: int
@@ -165,7 +164,7 @@ class Workspace:
             along = self.rank - 1
         lanes, panel = self.code.target.lanes(4), self.registers.panel
         whole = along >= self.rank and shape[along] % lanes == 0 and panel % lanes == 0
-        if is_long_winded(parts(*(store.value for store in stores))):
+        if has_long_chains(store.value for store in stores):
             # Blocks of outputs are whole panels; those of channels are only sure to be whole vectors.
             in_panels = whole and shape is self.kernel.shape and shape[along] % panel == 0 and panel <= 4 * lanes
             lanes, whole = (max(panel, lanes), True) if in_panels and panel > lanes else (2 * lanes, False)
@@ -180,8 +179,7 @@ class Workspace:
             end = corner + (axis.segments - 1) * axis.segment_step + (length - 1) * axis.step
             overhangs = overhangs | (code.index(corner) < 0) | (code.index(end) >= limit)
         with code.when(overhangs):
-            zeros = self.staged.base, code.constant(I8, 0), self.staged_size * self.itemsize, code.constant(BOOL, False)
-            code.call("llvm.memset.p0.i64", None, *zeros)
+            code.clear(self.staged.base, self.staged_size * self.itemsize)
 
         with ExitStack() as blocks:
             sources, targets, extents, any_inside = [], [], [], code.index(channels) > 0
@@ -206,6 +204,23 @@ class Workspace:
         for index, axis in enumerate(self.axes):
             strides[index] = strides[index] * axis.step if cursor.moves_along(index) else 0
         return replace(cursor, strides=tuple(strides))
+
+    def panel_of(self, operand: int, indices: Sequence[Index], first_channel: Index) -> Reg:
+        """Where a panel starts in the plain weights (`operand` 0) or the transformed ones (1).
+
+        A group axis of size 1 is shared by all groups.
+        """
+        code, (place, shape) = self.code, self.kernel.weights[operand]
+        offset = first_channel * self.registers.panel * (1 if operand else self.registers.interleaved_taps)
+        for index, stride, size in zip(indices, Affine.dense(shape).strides, shape, strict=False):
+            offset = offset + index * code.size(stride * (1 - sizes.equal(size, 1)))
+        return code.argument(Address(place.buffer, 0)).at(offset, self.element)
+
+    def inner_loops(self, tile: RegisterTile, dense: bool, depth: Dim) -> Reg:
+        """The multiply function for a `depth` that is cut only at multiples of its unrolling."""
+        whole = isinstance(depth, int) and depth % (UNROLL * self.registers.channels) == 0
+        kind = Depth.SINGLE if depth == 1 else Depth.STRIDED if not dense else Depth.WHOLE if whole else Depth.DENSE
+        return self.code.argument(multiply_function(self.code.target, self.element, self.total, tile, kind))
 
     def finish(self) -> None:
         self._map(

@@ -18,10 +18,15 @@ from convflow.ops.convolution import Window
 from convflow.ops.winograd import Winograd
 from convflow.target import Target
 
+# The extents of one task.
 _MAX_ROWS = 192
+_MAX_CHAINED_ROWS = 96
+_MAX_LIGHT_POSITIONS = 4096  # where fewer would not come to `_LEAST_TASK_PRODUCTS`
 _MAX_CHANNELS = 512
 _MAX_TRANSFORMED_CHANNELS = 256
+_MAX_CHANNELS_ACROSS_POSITIONS = 64
 MAX_OUTPUTS = 256
+_MAX_OUTPUTS_IN_A_LANE = 32  # where vectors run across groups or positions
 _LEAST_OUTPUTS = 64
 _GROUP_WIDTH = 64
 _WINOGRAD_ROWS = 48
@@ -117,9 +122,8 @@ class Blocking:
     @property
     def most_taps(self) -> tuple[int, int]:
         """Directly, and between Winograd's transforms."""
-        return math.prod(axis.taps for axis in self.axes), math.prod(
-            axis.between_transforms().taps for axis in self.axes
-        )
+        inner = [axis.between_transforms() for axis in self.axes]
+        return math.prod(axis.taps for axis in self.axes), math.prod(axis.taps for axis in inner)
 
 
 def even_share(size: Dim, most: Dim, multiple: int, paired: bool = False) -> Dim:
@@ -144,7 +148,7 @@ def chained_blocking(first: Contract, second: Contract, target: Target) -> tuple
     """The same few rows for both, and nothing else cut. Groups change slowest, so that their weights stay cached."""
     windows, length = operator_of(second).windows, sizes.maximum(first.shape[-1], 1)
     rank, height = len(windows), math.lcm(*(operator_of(kernel).tile.rows for kernel in (first, second)))
-    rows = sizes.clamp(target.l2_bytes // 8 // length // height * height, height, 96)
+    rows = sizes.clamp(target.l2_bytes // 8 // length // height * height, height, _MAX_CHAINED_ROWS)
     positions = [*[1] * (rank - 1), even_share(windows[-1].size, rows, height)]
     axes = tuple(StagedAxis.of(Staging.WHOLE, window, 1, None) for window in windows)
     order = (*range(rank, len(second.shape)), *range(rank))
@@ -170,7 +174,7 @@ def choose_blocking(kernel: Contract, target: Target) -> Blocking:
     # A panel of weights is read once for each register tile, so it has to stay in L2.
     most_channels = max(min(quarter // (taps * registers.panel), _MAX_CHANNELS), 16)
     if registers.across is Lanes.POSITIONS:
-        most_channels = 64
+        most_channels = _MAX_CHANNELS_ACROSS_POSITIONS
     if op.transforms:
         most_channels = max(_MAX_TRANSFORMED_CHANNELS // spread, 16)
     fits = isinstance(all_channels, int) and all_channels <= most_channels
@@ -181,7 +185,7 @@ def choose_blocking(kernel: Contract, target: Target) -> Blocking:
         group_tile = [even_share(groups[0], max(_GROUP_WIDTH // nominal(channels), registers.panel), registers.panel)]
     width = nominal(sizes.product(group_tile))
     unit = 1 if registers.across is Lanes.GROUPS else registers.strip if op.sparse_below else registers.panel
-    most_outputs = sizes.round_up(32 if registers.across is not Lanes.OUTPUTS else MAX_OUTPUTS, unit)
+    most_outputs = sizes.round_up(MAX_OUTPUTS if registers.across is Lanes.OUTPUTS else _MAX_OUTPUTS_IN_A_LANE, unit)
     outputs = min(nominal(op.outputs), nominal(most_outputs))
 
     # A row is what the inner loops count: a position, a vector of positions, or a Winograd tile.
@@ -193,7 +197,8 @@ def choose_blocking(kernel: Contract, target: Target) -> Blocking:
     products = max(width * nominal(all_channels) * taps * outputs, 1)
     wanted = _WINOGRAD_ROWS * math.prod(per_row) if op.transforms else _MAX_ROWS
     count = min(
-        int(_CACHE_SHARE * quarter / position_elements), max(wanted, min(_LEAST_TASK_PRODUCTS // products, 4096))
+        int(_CACHE_SHARE * quarter / position_elements),
+        max(wanted, min(_LEAST_TASK_PRODUCTS // products, _MAX_LIGHT_POSITIONS)),
     )
     rows = max(count // math.prod(per_row), 4 * registers.rows)
     plausible = tuple(

@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from convflow.codegen.loops import Piecewise, with_simplest_axes
+from convflow.codegen.expressions import adds_in_float64, inputs_of, reductions_in, varies_along
+from convflow.codegen.loops.axes import with_simplest_axes
+from convflow.codegen.loops.emitter import Piecewise
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, FLOAT64
-from convflow.ir.expressions import Affine, Apply, Buffer, Expr, Literal, Load, Reduction, Strided, load, parts
+from convflow.ir.expressions import Affine, Apply, Buffer, Expr, Literal, Load, Reduction, load, parts
 from convflow.ir.plan import Loops, Step, Store
 from convflow.ir.sizes import Shape
 
@@ -28,13 +30,9 @@ def split_long_reductions(steps: list[Step]) -> None:
     steps[:] = [part for step in steps for part in (_split(step) if isinstance(step, Loops) else [step])]
 
 
-def _reductions(stores: list[Store]) -> list[Reduction]:
-    return [part for part in parts(*(store.value for store in stores)) if isinstance(part, Reduction)]
-
-
 def _split(whole: Loops) -> list[Loops]:
     length = sizes.product(whole.shape[axis] for axis in whole.reduced)
-    found = _reductions(whole.stores) if sizes.bounds(length)[1] > 2 * _PIECE else []
+    found = reductions_in(whole.inputs()) if sizes.bounds(length)[1] > 2 * _PIECE else []
     if not found or 0 in whole.shape or any(reduction.running for reduction in found):
         return [whole]
     kernel = with_simplest_axes(whole)
@@ -50,12 +48,12 @@ def _split(whole: Loops) -> list[Loops]:
     )
     stores, kernels = kernel.stores, []
     # Each round does the reductions that wait for no other.
-    while found := _reductions(stores):
-        ready = [r for r in found if not any(isinstance(part, Reduction) for part in parts(*r.args))]
+    while found := reductions_in(inputs_of(stores)):
+        ready = [reduction for reduction in found if not reductions_in(reduction.args)]
         partial, combined = zip(*(_in_two_steps(reduction, counts) for reduction in ready), strict=True)
         first, totals = list(partial), dict[Expr, Expr](zip(ready, combined, strict=True))
         full = [store for store in stores if not store.per_row]
-        if len(ready) == len(found) and not _reductions(full):
+        if len(ready) == len(found) and not reductions_in(inputs_of(full)):
             first += full
             second, stores = _substituted([store for store in stores if store.per_row], totals), []
         else:
@@ -77,8 +75,7 @@ def _row_terms(stores: list[Store], ready: list[Reduction], reduced: tuple[int, 
     roots = [store.value for store in stores]
     steady, derived = set[Expr](ready), set[Expr](ready)
     for part in parts(*roots):
-        moves = isinstance(part, Strided) and any(part.affine.strides[axis] != 0 for axis in reduced)
-        if not moves and not isinstance(part, Reduction) and steady.issuperset(part.args):
+        if not varies_along(part, reduced) and not isinstance(part, Reduction) and steady.issuperset(part.args):
             steady.add(part)
             derived.update([] if derived.isdisjoint(part.args) else [part])
     used = [*roots, *(arg for part in parts(*roots) if part not in steady for arg in part.args)]
@@ -101,7 +98,7 @@ def _temporary(value: Expr, shape: Shape) -> Load:
 def _in_two_steps(reduction: Reduction, counts: Shape) -> tuple[Store, Expr]:
     """The store of the partial results, and the total made from them."""
     partial = reduction
-    if reduction.dtype == FLOAT32 and reduction.function == "add":
+    if adds_in_float64(reduction):
         terms = Apply(FLOAT64, reduction.args, "cast")
         partial = Reduction(FLOAT64, (terms,), "add", Literal(FLOAT64, (), np.float64(0).tobytes()))
     place = _temporary(partial, counts)

@@ -61,7 +61,7 @@ def _work(code: Code, pool: Reg, thread: Index) -> Reg:
             stop()
         rest = tickets + code.select(from_back, -1, 1 << _TASK_BITS)
         outcome = code.value(I64, f"cmpxchg {pool.at(PoolField.TICKETS, I64)}, {tickets}, {rest} seq_cst seq_cst")
-        with code.when(code.value(BOOL, f"extractvalue {{i64, i1}} {outcome.name}, 1")):
+        with code.when(code.member(outcome, 1)):
             kernel, arguments, scratch = (
                 pool.load(POINTER, field) for field in (PoolField.KERNEL, PoolField.ARGUMENTS, PoolField.SCRATCH)
             )

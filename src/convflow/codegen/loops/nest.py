@@ -8,16 +8,19 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from convflow.codegen import access
-from convflow.codegen.access import Vector
-from convflow.codegen.builder import F64, I32, Index, Reg, Variable
+from convflow.codegen.builder import F64, I32, Index, Reg, Variable, is_number
+from convflow.codegen.expressions import adds_in_float64, inputs_of, is_costly, reductions_in, roots_of
 from convflow.codegen.formats import constant_of, decode, encode, register_type
 from convflow.codegen.functions import EMITTERS, apply
-from convflow.codegen.kernel import Cursors, KernelCode, is_number
-from convflow.ir.dtypes import FLOAT32
+from convflow.codegen.kernel import Cursors, KernelCode
+from convflow.codegen.loops import access
+from convflow.codegen.loops.access import Vector
+from convflow.ir.dtypes import is_float
 from convflow.ir.expressions import Apply, Expr, Literal, Load, Reduction, Strided, parts
 from convflow.ir.plan import Store
-from convflow.ops.elementwise import FUNCTIONS
+from convflow.ir.sizes import Dim
+
+_COMPARISONS = {"maximum": operator.gt, "minimum": operator.lt}
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,12 @@ class _Point:
     index: Index = 0  # of the innermost open loop
 
 
-def is_long_winded(found: Sequence[Expr]) -> bool:
-    """Whether its chains of dependent instructions outrun what a core looks ahead, so that several vectors should go
-    through them side by side."""
-    return any(
-        isinstance(part, Apply) and FUNCTIONS[part.function].cost > 10 and part.dtype == FLOAT32 for part in found
-    )
+def stashes_for(code: KernelCode, roots: Sequence[Expr], length: Dim) -> dict[Expr, Reg]:
+    """Room for the costly terms of a reduction that something else uses too, such as a softmax's powers."""
+    terms = dict.fromkeys(reduction.args[0] for reduction in reductions_in(roots) if not reduction.running)
+    reused = {arg for part in parts(*roots) if isinstance(part, Apply) for arg in part.args}
+    kept = (term for term in terms if term in reused and is_float(term.dtype) and any(map(is_costly, parts(term))))
+    return {term: code.carve(8 * (length + 2 * code.target.lanes(4))) for term in kept}
 
 
 def emit_nest(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: Walk) -> None:
@@ -67,7 +70,7 @@ class _Nest:
         self.stashed: set[Expr] = set()
         self.depends: dict[Expr, frozenset[int]] = {}
         written = {store.place.buffer for store in stores}
-        for part in parts(*(expr for store in stores for expr in (store.place, store.value))):
+        for part in parts(*roots_of(stores)):
             found = {axis for arg in part.args for axis in self.depends[arg]}
             if isinstance(part, Reduction):
                 found = set(axes if part.running else self.kept)
@@ -81,22 +84,21 @@ class _Nest:
         per_row = [store for store in self.stores if store.per_row]
         others = [store for store in self.stores if not store.per_row]
         start = _Point(frozenset(), self.cursors, {}, None)
-        reductions = [part for part in parts(*_inputs(per_row)) if isinstance(part, Reduction)]
+        reductions = reductions_in(inputs_of(per_row))
         # Stores that wait for no reduction need no pass of their own. They go with the last, after every load.
         riding: list[Store] = []
-        if self.reduced and reductions and not any(isinstance(part, Reduction) for part in parts(*_inputs(others))):
+        if self.reduced and reductions and not reductions_in(inputs_of(others)):
             riding, others = others, []
-        for row in self.points(start, self.kept, _inputs(self.stores)):
+        for row in self.points(start, self.kept, inputs_of(self.stores)):
             for reduction in reductions if riding else ():
                 row.values[reduction] = self.reduce(reduction, row, riding if reduction is reductions[-1] else ())
             self.make(per_row, row)
-            for part in parts(*_inputs(others)):
-                if isinstance(part, Reduction) and part.running:
-                    self.running[part] = Variable(
-                        constant_of(self.code, part.identity).splat(row.vector.lanes if row.vector else 1)
-                    )
+            for scan in reductions_in(inputs_of(others)):
+                if scan.running:
+                    identity = constant_of(self.code, scan.identity)
+                    self.running[scan] = Variable(identity.splat(row.vector.lanes if row.vector else 1))
             if others:
-                for point in self.points(row, self.reduced, _inputs(others)):
+                for point in self.points(row, self.reduced, inputs_of(others)):
                     self.make(others, point)
 
     def points(self, outer: _Point, axes: Sequence[int], wanted: Sequence[Expr]) -> Iterator[_Point]:
@@ -159,23 +161,16 @@ class _Nest:
         code, combine = self.code, EMITTERS[reduction.function]
         identity = constant_of(self.code, reduction.identity)
         result_type = identity.type
-        if reduction.dtype == FLOAT32 and reduction.function == "add":
-            identity = code.constant(F64, 0)  # a long float32 sum would lose its digits
+        if adds_in_float64(reduction):
+            identity = code.constant(F64, 0)
         across_lanes = self.walk.vector_axis in self.reduced
         total = Variable(identity.splat(self.walk.lanes if across_lanes or row.vector else 1))
         # Noting NaNs apart keeps the chain through a maximum or minimum to one instruction.
-        beats = (
-            {"maximum": operator.gt, "minimum": operator.lt}.get(reduction.function)
-            if result_type.kind == "f"
-            else None
-        )
+        beats = _COMPARISONS.get(reduction.function) if result_type.kind == "f" else None
         has_nan, (argument,) = Variable(code.constant(I32.of(total.value.type.lanes), 0)), reduction.args
-        stash = (
-            self.walk.stashes.get(argument)
-            if argument not in self.stashed and self.depends[argument] & {*self.reduced}
-            else None
-        )
-        for point in self.points(row, self.reduced, [argument, *_inputs(stores)]):
+        is_first_pass = argument not in self.stashed and self.depends[argument] & {*self.reduced}
+        stash = self.walk.stashes.get(argument) if is_first_pass else None
+        for point in self.points(row, self.reduced, [argument, *inputs_of(stores)]):
             term = self.evaluate(argument, point)
             if stash is not None:
                 stash.store(term.splat(self.walk.lanes), point.index)
@@ -194,7 +189,3 @@ class _Nest:
         while across_lanes and (half := result.type.lanes // 2):
             result = combine(result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
         return result.to(result_type)
-
-
-def _inputs(stores: Sequence[Store]) -> list[Expr]:
-    return [expr for store in stores for expr in (store.value, *store.place.args)]

@@ -7,8 +7,8 @@ staged input. Every product then needs a load of its own, so a block of the stri
 from functools import cache
 from typing import NamedTuple
 
-from convflow.codegen.builder import BOOL, F32, I8, I64, POINTER, Code, Function, Index, Reg, Type, Variable
-from convflow.codegen.prefetching import fetch_some
+from convflow.codegen.builder import BOOL, F32, I8, I64, POINTER, U16, Code, Function, Index, Reg, Variable
+from convflow.codegen.products.prefetching import fetch_some
 from convflow.ops.contraction import RegisterTile
 from convflow.target import Target
 
@@ -48,7 +48,7 @@ def mark_function(target: Target) -> Function:
     with code.loop(0, size, pitch) as position:
         row, row_marks = source.at(position, F32), marks.at(position >> 3, I8)
         with code.loop(0, channels >> 4) as word:
-            bits = row.load(F32.of(16), word * 16).ne(0).bits_as(Type("u", 16))
+            bits = row.load(F32.of(16), word * 16).ne(0).bits_as(U16)
             row_marks.store(bits, word)
             count.value += code.intrinsic("ctpop", bits.to(I64))
     code.leave(count.value)

@@ -9,9 +9,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
-from convflow.codegen.builder import F32, I64, POINTER, Code, Function, Index, Reg
-from convflow.codegen.kernel import Cursor, Cursors, KernelCode, is_number
-from convflow.codegen.nest import Walk, emit_nest
+from convflow.codegen.builder import F32, I64, POINTER, Code, Function, Index, Reg, is_number
+from convflow.codegen.expressions import inputs_of, roots_of
+from convflow.codegen.kernel import Cursor, Cursors, KernelCode
+from convflow.codegen.loops.nest import Walk, emit_nest
 from convflow.ir.expressions import Load, parts
 from convflow.ir.plan import Store
 from convflow.target import Target
@@ -23,8 +24,8 @@ _MAX_TRANSPOSED = 4
 def emit_map(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: Walk, plausible: Sequence[int]) -> None:
     """As `emit_nest`, for stores without reductions. `plausible` are likely extents of the axes."""
     along, places = walk.vector_axis, {store.place for store in stores}
-    used = parts(*(expr for store in stores for expr in (store.place, store.value)))
-    read = set(parts(*(expr for store in stores for expr in (store.value, *store.place.args))))
+    used = parts(*roots_of(stores))
+    read = set(parts(*inputs_of(stores)))
     cursors = {leaf: cursors[leaf] for leaf in used if leaf in cursors}
 
     def is_crosswise(cursor: Cursor, axis: int) -> bool:
@@ -47,15 +48,7 @@ def emit_map(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: 
         for axis, block in blocks.items():
             extents[axis] = code.min(block, walk.extents[axis] - starts[axis])
         actual = {leaf: cursor.moved(starts.items()) for leaf, cursor in cursors.items()}
-        if (
-            len(stores) == 1
-            and len(crosswise) == 1
-            and isinstance(stores[0].value, Load)
-            and not stores[0].value.args
-            and not stores[0].place.args
-            and len(cursors) == 2
-        ):
-            # A plain copy needs no buffer in between.
+        if _is_plain_copy(stores) and len(crosswise) == 1 and len(cursors) == 2:  # it needs no buffer in between
             source, place = actual[stores[0].value], actual[stores[0].place]
             rows, columns = (along, across) if source.is_dense_along(across) else (across, along)
             if source.is_dense_along(columns) and place.is_dense_along(rows):
@@ -76,6 +69,11 @@ def emit_map(code: KernelCode, stores: Sequence[Store], cursors: Cursors, walk: 
             if leaf in places:
                 back = held[leaf].base, _BLOCK_ALONG, actual[leaf].base, actual[leaf].strides[along]
                 code.call(transpose, None, *back, extents[across], extents[along])
+
+
+def _is_plain_copy(stores: Sequence[Store]) -> bool:
+    value, place = stores[0].value, stores[0].place
+    return len(stores) == 1 and isinstance(value, Load) and not value.args and not place.args
 
 
 @cache

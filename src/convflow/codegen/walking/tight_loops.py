@@ -7,7 +7,7 @@ word of the instruction concerned, and the walker goes on from there until it co
 from collections.abc import Iterator, Mapping, Sequence
 
 from convflow.codegen.builder import I64, POINTER, Code, Function, Reg, Variable
-from convflow.codegen.walker import compute
+from convflow.codegen.walking.walker import compute
 from convflow.ir import sizes
 from convflow.ir.executable import INSTRUCTION_WORDS, Argument, Descriptor, Opcode, Register
 from convflow.ir.plan import CallHost, Kernel, Loops, Repeat, walk

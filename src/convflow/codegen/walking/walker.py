@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import cache
 
-from convflow.codegen.builder import BOOL, I64, POINTER, Code, Function, Index, Reg, Variable
+from convflow.codegen.builder import I64, POINTER, Code, Function, Index, Reg, Variable
 from convflow.codegen.functions import floor_divide
-from convflow.codegen.pool import now, run_tasks
+from convflow.codegen.walking.pool import now, run_tasks
 from convflow.ir.executable import INSTRUCTION_WORDS, Argument, Descriptor, Opcode, PoolField, Register, Status
 from convflow.target import Target
 
@@ -28,9 +28,9 @@ def compute(opcode: Opcode, x: Reg, y: Reg, on_overflow: Callable[[], None]) -> 
     match opcode:
         case Opcode.ADD | Opcode.MULTIPLY:
             pair = code.call(f"llvm.{'sadd' if opcode == Opcode.ADD else 'smul'}.with.overflow.i64", "{i64, i1}", x, y)
-            with code.when(code.value(BOOL, f"extractvalue {{i64, i1}} {pair.name}, 1")):
+            with code.when(code.member(pair, 1)):
                 on_overflow()
-            return code.value(I64, f"extractvalue {{i64, i1}} {pair.name}, 0")
+            return code.member(pair, 0)
         case Opcode.FLOOR_DIVIDE:
             return floor_divide(x, y)
         case Opcode.MIN:

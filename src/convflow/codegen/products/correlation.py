@@ -14,16 +14,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convflow.codegen.blocking import Blocking, StagedAxis, Staging, even_share, position_tile, staged_axis
-from convflow.codegen.builder import BOOL, I8, I64, Index, Reg
+from convflow.codegen.builder import I64, Index, Reg
 from convflow.codegen.formats import memory_type
 from convflow.codegen.kernel import Address, Box, Cursor, KernelCode, Launch, count_tasks
-from convflow.codegen.multiply import Depth, Multiplication, multiply_function
-from convflow.codegen.nest import Walk
-from convflow.codegen.prefetching import WishList
-from convflow.codegen.transposing import emit_map
-from convflow.codegen.winograd import Pass, input_transform, weighted_sum
-from convflow.codegen.workspace import Workspace, dense_strides
+from convflow.codegen.loops.nest import Walk
+from convflow.codegen.loops.transposing import emit_map
+from convflow.codegen.products.blocking import Blocking, StagedAxis, Staging, even_share, position_tile, staged_axis
+from convflow.codegen.products.multiply import Depth, Multiplication, multiply_function
+from convflow.codegen.products.prefetching import WishList
+from convflow.codegen.products.winograd import Pass, input_transform, weighted_sum
+from convflow.codegen.products.workspace import Workspace, dense_strides
 from convflow.ir import sizes
 from convflow.ir.executable import ALIGNMENT
 from convflow.ir.expressions import Expr
@@ -117,8 +117,7 @@ class _Correlate:
 
     def emit(self) -> Launch:
         code, counts = self.code, [window.size for window in self.op.windows]
-        zeros = self.sums, code.constant(I8, 0), code.argument(self.sums_bytes), code.constant(BOOL, False)
-        code.call("llvm.memset.p0.i64", None, *zeros)
+        code.clear(self.sums, code.argument(self.sums_bytes))
         blocks, pieces = code.argument(count_tasks(counts, self.blocks.positions)), code.argument(self.op.pieces)
         with code.loop(blocks * self.piece // pieces, blocks * (self.piece + 1) // pieces) as block:
             self.add_block(code.box(counts, self.blocks.positions, range(len(counts)), code.index(block)))

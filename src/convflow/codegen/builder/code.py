@@ -1,9 +1,4 @@
-"""A small builder of LLVM functions, in terms of loops, variables and vectors.
-
-It writes IR as text, which is several times faster than `llvmlite.ir`. Python numbers mix with registers, and
-stay Python numbers where they can, so one emitter serves sizes that are known and sizes that are not.
-Nothing from a model but numbers ever enters the text.
-"""
+"""A function under construction: its constants, calls, variables and control flow."""
 
 from __future__ import annotations
 
@@ -13,36 +8,10 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
 
+from convflow.codegen.builder.registers import Index, Operand, Reg
+from convflow.codegen.builder.types import BOOL, I8, I32, I64, POINTER, Type
 from convflow.target import Target
-
-
-class Type(NamedTuple):
-    kind: str  # f, i, u, b(oolean) or p(ointer); bfloat only as an instruction's operand
-    bits: int
-    lanes: int = 1
-
-    def of(self, lanes: int) -> Type:
-        return Type(self.kind, self.bits, lanes)
-
-    def holding(self, kind: str, bits: int | None = None) -> Type:
-        return Type(kind, bits or self.bits, self.lanes)
-
-    @property
-    def suffix(self) -> str:
-        """As in the names of intrinsics."""
-        return f"{f'v{self.lanes}' * (self.lanes > 1)}{'f' if self.kind == 'f' else 'i'}{self.bits}"
-
-    def __str__(self) -> str:
-        element = _FLOAT_NAMES[self.bits] if self.kind == "f" else _OTHER_NAMES.get(self.kind, f"i{self.bits}")
-        return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
-
-
-_OTHER_NAMES = {"p": "ptr", "bfloat": "bfloat"}
-_FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
-BOOL, I8, I32, I64, POINTER = Type("b", 1), Type("i", 8), Type("i", 32), Type("i", 64), Type("p", 64)
-F32, F64 = Type("f", 32), Type("f", 64)
 
 
 @dataclass(frozen=True)
@@ -51,170 +20,6 @@ class Function:
 
     name: str
     text: str
-
-
-class Reg:
-    """A value in generated code. Integer arithmetic wraps, and `//` and `%` round toward zero."""
-
-    __slots__ = ("code", "name", "number", "type")
-
-    def __init__(self, code: Code, type: Type, name: str, number: float | None = None) -> None:
-        self.code, self.type, self.name, self.number = code, type, name, number
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-    def __bool__(self) -> bool:
-        raise TypeError("a register has no value while code is generated; use Code.when or Code.select")
-
-    def _binary(self, other: Operand, floating: str, signed: str, unsigned: str = "", swap: bool = False) -> Reg:
-        a, b = self.code.unify(*((other, self) if swap else (self, other)))
-        instruction = {"f": floating, "i": signed}.get(a.type.kind, unsigned or signed)
-        result = a.type.holding("b", 1) if "cmp" in instruction else a.type
-        return self.code.value(result, f"{instruction} {a}, {b.name}")
-
-    def _is_neutral(self, other: Operand, number: int) -> bool:
-        return self.type.kind != "f" and not isinstance(other, Reg) and other == number
-
-    def __add__(self, other: Operand) -> Reg:
-        return self if self._is_neutral(other, 0) else self._binary(other, "fadd", "add")
-
-    def __sub__(self, other: Operand) -> Reg:
-        return self if self._is_neutral(other, 0) else self._binary(other, "fsub", "sub")
-
-    def __rsub__(self, other: Operand) -> Reg:
-        return self._binary(other, "fsub", "sub", swap=True)
-
-    def __mul__(self, other: Operand) -> Reg:
-        return self if self._is_neutral(other, 1) else self._binary(other, "fmul", "mul")
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Operand) -> Reg:
-        return self._binary(other, "fdiv", "")
-
-    def __rtruediv__(self, other: Operand) -> Reg:
-        return self._binary(other, "fdiv", "", swap=True)
-
-    def __floordiv__(self, other: Operand) -> Reg:
-        return self if self._is_neutral(other, 1) else self._binary(other, "", "sdiv", "udiv")
-
-    def __rfloordiv__(self, other: Operand) -> Reg:
-        return self._binary(other, "", "sdiv", "udiv", swap=True)
-
-    def __mod__(self, other: Operand) -> Reg:
-        return self._binary(other, "frem", "srem", "urem")
-
-    def __rmod__(self, other: Operand) -> Reg:
-        return self._binary(other, "frem", "srem", "urem", swap=True)
-
-    def __and__(self, other: Operand) -> Reg:
-        return self._binary(other, "", "and")
-
-    def __or__(self, other: Operand) -> Reg:
-        return self._binary(other, "", "or")
-
-    def __xor__(self, other: Operand) -> Reg:
-        return self._binary(other, "", "xor")
-
-    def __lshift__(self, other: Operand) -> Reg:
-        return self._binary(other, "", "shl")
-
-    def __rshift__(self, other: Operand) -> Reg:
-        return self._binary(other, "", "ashr", "lshr")
-
-    def __invert__(self) -> Reg:
-        return self ^ -1
-
-    def __neg__(self) -> Reg:
-        return self.code.value(self.type, f"fneg {self}") if self.type.kind == "f" else 0 - self
-
-    def __abs__(self) -> Reg:
-        return self.code.intrinsic("fabs", self) if self.type.kind == "f" else self.code.select(self < 0, -self, self)
-
-    def __lt__(self, other: Operand) -> Reg:
-        return self._binary(other, "fcmp olt", "icmp slt", "icmp ult")
-
-    def __le__(self, other: Operand) -> Reg:
-        return self._binary(other, "fcmp ole", "icmp sle", "icmp ule")
-
-    def __gt__(self, other: Operand) -> Reg:
-        return self._binary(other, "fcmp ogt", "icmp sgt", "icmp ugt")
-
-    def __ge__(self, other: Operand) -> Reg:
-        return self._binary(other, "fcmp oge", "icmp sge", "icmp uge")
-
-    def eq(self, other: Operand) -> Reg:
-        return self._binary(other, "fcmp oeq", "icmp eq")
-
-    def ne(self, other: Operand) -> Reg:
-        return self._binary(other, "fcmp une", "icmp ne")
-
-    def bits_as(self, type: Type) -> Reg:
-        return self._converted("bitcast", type)
-
-    def to(self, element: Type) -> Reg:
-        """Convert each lane. A float that does not fit an integer type gives some value of that type."""
-        old, new = self.type, element.of(self.type.lanes)
-        if "p" in (old.kind, new.kind):
-            return self._converted("ptrtoint" if old.kind == "p" else "inttoptr", new)
-        if old.kind == "f" and new.kind == "f":
-            return self._converted("fpext" if new.bits > old.bits else "fptrunc", new)
-        if new.kind == "f":
-            return self._converted("sitofp" if old.kind == "i" else "uitofp", new)
-        if old.kind == "f":
-            if new.bits < 32:
-                return self.to(I32).to(new)
-            return self.code.value(new, f"freeze {self._converted('fptosi' if new.kind == 'i' else 'fptoui', new)}")
-        return self._converted("trunc" if new.bits < old.bits else "sext" if old.kind == "i" else "zext", new)
-
-    def _converted(self, instruction: str, type: Type) -> Reg:
-        if str(type) == str(self.type):
-            return Reg(self.code, type, self.name)
-        return self.code.value(type, f"{instruction} {self} to {type}")
-
-    def splat(self, lanes: int) -> Reg:
-        if self.type.lanes == lanes:
-            return self
-        if self.number is not None:
-            return self.code.constant(self.type.of(lanes), self.number)
-        first = self.code.value(self.type.of(lanes), f"insertelement {self.type.of(lanes)} poison, {self}, i32 0")
-        return first.shuffle([0] * lanes)
-
-    def lane(self, index: Index) -> Reg:
-        if self.type.lanes == 1:
-            return self
-        return self.code.value(self.type.of(1), f"extractelement {self}, {self.code.index(index)}")
-
-    def shuffle(self, lanes: Sequence[int], other: Reg | None = None) -> Reg:
-        if len(lanes) == 1:
-            return self.lane(lanes[0])
-        mask = ", ".join(f"i32 {lane}" for lane in lanes)
-        second = f"{self.type} poison" if other is None else other
-        return self.code.value(
-            self.type.of(len(lanes)), f"shufflevector {self}, {second}, {I32.of(len(lanes))} <{mask}>"
-        )
-
-    def any(self) -> Reg:
-        return self.bits_as(Type("u", self.type.lanes)).ne(0)
-
-    def at(self, offset: Index, element: Type) -> Reg:
-        """A pointer, moved by a number of elements."""
-        if isinstance(offset, int) and offset == 0:
-            return self
-        return self.code.value(POINTER, f"getelementptr {element.of(1)}, {self}, {self.code.index(offset)}")
-
-    def load(self, type: Type, offset: Index = 0) -> Reg:
-        return self.code.value(type, f"load {type}, {self.at(offset, type)}, align {max(type.bits // 8, 1)}")
-
-    def store(self, value: Reg | int, offset: Index = 0) -> None:
-        value = self.code.index(value)
-        self.code.do(f"store {value}, {self.at(offset, value.type)}, align {max(value.type.bits // 8, 1)}")
-
-
-Operand: TypeAlias = Reg | float
-Index: TypeAlias = Reg | int
 
 
 class Variable:
@@ -342,6 +147,14 @@ class Code:
     def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Reg:
         x, y, z = self.unify(a, b, c)
         return self.intrinsic("fmuladd", x, y, z) if x.type.kind == "f" else x * y + z
+
+    def member(self, pair: Reg, index: int) -> Reg:
+        """Of an int64 and a flag, as a `cmpxchg` or an operation with overflow gives them."""
+        return self.value((I64, BOOL)[index], f"extractvalue {{i64, i1}} {pair.name}, {index}")
+
+    def clear(self, start: Reg, size: Index) -> None:
+        """Set `size` bytes to zero."""
+        self.call("llvm.memset.p0.i64", None, start, self.constant(I8, 0), size, self.constant(BOOL, False))
 
     def prefetch(self, pointer: Reg, level: int = 1) -> None:
         """Into the L1 or L2 cache. It never faults, so the address may be out of range."""

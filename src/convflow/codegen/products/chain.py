@@ -6,13 +6,11 @@ staged input of the second.
 
 from dataclasses import replace
 
-from convflow.codegen.blocking import chained_blocking
-from convflow.codegen.contraction import count_flops, multiply_directly
 from convflow.codegen.kernel import Box, KernelCode, Launch, count_tasks
-from convflow.codegen.loops import stashes_for
-from convflow.codegen.nest import Walk, emit_nest
-from convflow.codegen.workspace import Workspace
-from convflow.ir.expressions import parts
+from convflow.codegen.loops.nest import Walk, emit_nest, stashes_for
+from convflow.codegen.products.blocking import chained_blocking
+from convflow.codegen.products.contraction import count_flops, multiply_directly
+from convflow.codegen.products.workspace import Workspace
 from convflow.ir.plan import Chain, Store
 from convflow.target import Target
 
@@ -30,7 +28,7 @@ def emit_chain(kernel: Chain, target: Target) -> Launch:
     multiply_directly(scores, 0, code.size(inner.channels))
 
     last, lanes = len(first.shape) - 1, 2 * target.lanes(4)
-    stashes = stashes_for(code, parts(kernel.between), first.shape[-1])
+    stashes = stashes_for(code, [kernel.between], first.shape[-1])
     walk = Walk(rows.extents, range(last + 1), last, lanes, first.shape[-1] % lanes != 0, (last,), stashes)
     emit_nest(code, scores.kernel.stores, scores.operands | {first.sums: scores.sums}, walk)
 

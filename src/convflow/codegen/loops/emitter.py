@@ -1,0 +1,100 @@
+"""Kernels for elementwise work, reductions, scans, gathers and scatters."""
+
+from dataclasses import dataclass
+
+from convflow.codegen.expressions import (
+    arithmetic_cost,
+    count_operations,
+    has_long_chains,
+    reductions_in,
+    roots_of,
+    varies_along,
+)
+from convflow.codegen.kernel import KernelCode, Launch, count_tasks
+from convflow.codegen.loops.axes import with_simplest_axes
+from convflow.codegen.loops.nest import Walk, emit_nest, stashes_for
+from convflow.codegen.loops.transposing import emit_map
+from convflow.ir import sizes
+from convflow.ir.expressions import loads, parts
+from convflow.ir.plan import Loops
+from convflow.ir.sizes import Dim, Shape, nominal
+from convflow.target import Target
+
+_TASK_INSTRUCTIONS = 1 << 17  # counted as if scalar: a task then takes some microseconds
+_LOAD_INSTRUCTIONS = 3
+_EFFORT = 32  # it mostly waits for memory
+
+
+@dataclass(eq=False)
+class Piecewise(Loops):
+    """Reduces each box of the size `piece` on its own. The strides of its per-row places count boxes."""
+
+    piece: Shape = ()
+
+
+def emit_loops(kernel: Loops, target: Target) -> Launch:
+    piece = kernel.piece if isinstance(kernel, Piecewise) else None
+    kernel = kernel if piece else with_simplest_axes(kernel)
+    shape, roots = kernel.shape, roots_of(kernel.stores)
+    plausible = [nominal(size) for size in shape]
+    lanes, vector_axis = target.lanes(4), _vector_axis(kernel, plausible)
+    if vector_axis is not None and plausible[vector_axis] >= 4 * lanes and has_long_chains(roots):
+        lanes *= 2
+    order = sorted(range(len(shape)), key=lambda axis: axis == vector_axis and not kernel.serial)
+    instructions = arithmetic_cost(roots) + _LOAD_INSTRUCTIONS * len(loads(*roots))
+    tile = _tile(kernel, order, vector_axis, _TASK_INSTRUCTIONS // instructions)
+
+    code = KernelCode(target)
+    split = [axis for axis in order if (piece or axis not in kernel.reduced) and not kernel.serial]
+    box = code.box(shape, tile, split)
+    extents = [box.extents[axis] if axis in split else code.size(size) for axis, size in enumerate(shape)]
+    corners = code.cursors(roots)
+    cursors = {leaf: cursor.moved(enumerate(box.starts)) for leaf, cursor in corners.items()}
+    if piece:
+        boxes = [start // code.size(tile[a]) if a in kernel.reduced else start for a, start in enumerate(box.starts)]
+        cursors |= {s.place: corners[s.place].moved(enumerate(boxes)) for s in kernel.stores if s.per_row}
+    has_tail = vector_axis is None or any(box[vector_axis] % lanes != 0 for box in (shape, piece or shape))
+    stashes = stashes_for(code, roots, shape[kernel.reduced[0]]) if kernel.reduced == (vector_axis,) else {}
+    walk = Walk(extents, order, vector_axis, lanes, has_tail, kernel.reduced, stashes)
+    if kernel.reduced or kernel.serial:
+        emit_nest(code, kernel.stores, cursors, walk)
+    else:
+        emit_map(code, kernel.stores, cursors, walk, plausible)
+    tasks = count_tasks([shape[axis] for axis in split], [tile[axis] for axis in split])
+    count = sizes.product(shape)
+    tasks = sizes.minimum(count, 1) if kernel.serial else tasks
+    return code.launch("loops", tasks, count * count_operations(roots), _EFFORT)
+
+
+def _vector_axis(kernel: Loops, plausible: list[int]) -> int | None:
+    last = len(kernel.shape) - 1
+    if last < 0:
+        return None
+    if kernel.serial:
+        # Lanes must not collide, so they need one index and neighbouring places.
+        place = kernel.stores[0].place
+        uniform = not any(varies_along(part, [last]) for part in parts(*place.args))
+        return last if uniform and place.affine.strides[last] == 1 else None
+    if any(reduction.running for reduction in reductions_in(kernel.inputs())):
+        return None if last in kernel.reduced else last
+    return next((axis for axis in reversed(range(last + 1)) if plausible[axis] >= 4), last)
+
+
+def _tile(kernel: Loops, order: list[int], vector_axis: int | None, points: int) -> list[Dim]:
+    """About `points` for each task, taken from the inner axes first."""
+    tile = list(kernel.piece if isinstance(kernel, Piecewise) else kernel.shape)
+    left = sizes.maximum(points // sizes.maximum(sizes.product(tile[axis] for axis in kernel.reduced), 1), 1)
+    for axis in reversed(order):
+        if axis not in kernel.reduced:
+            size = kernel.shape[axis]
+            if axis == vector_axis:
+                # Whole vectors and cache lines, and room for an axis that is transposed with this one.
+                crosswise = not kernel.reduced and any(
+                    load.affine.strides[axis] not in (0, 1) for load in loads(*roots_of(kernel.stores))
+                )
+                most = sizes.round_up(sizes.maximum(left // 32, 1) if crosswise and len(tile) > 1 else left, 32)
+            else:
+                most = left
+            tile[axis] = sizes.clamp(size, 1, most)
+            left = sizes.maximum(left // tile[axis], 1)
+    return tile
