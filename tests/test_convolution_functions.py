@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.models import assert_close
 
 import convflow as cf
 from convflow.frontend import eager
@@ -24,11 +25,6 @@ def normal(*shape, dtype=np.float32):
 def in_torch(name, *arrays, **options):
     tensors = [None if array is None else torch.from_numpy(array.astype(np.float64)) for array in arrays]
     return getattr(F, name)(*tensors, **options).numpy()
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    assert actual.shape == expected.shape
-    assert np.linalg.norm(actual.astype(np.float64) - expected) <= tolerance * max(np.linalg.norm(expected), 1e-30)
 
 
 @st.composite

@@ -29,9 +29,9 @@ def python(*arguments):
 
 
 def test_a_short_run_finds_no_fault():
-    report = python("-m", "fuzz", "--small", "--seed", "0", "--cases", "362")
-    assert "362 cases" in report
-    assert report.count(" ran") >= 4 and report.count(" refused") == 7
+    report = python("-m", "fuzz", "--small", "--seed", "0", "--cases", "386")
+    assert "386 cases" in report
+    assert report.count(" ran") >= 4 and report.count(" refused") == 9
 
 
 def test_faults_are_told_apart_and_the_run_goes_on():

@@ -6,19 +6,11 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from support.gradients import normal
+from support.models import assert_close
 from torch.nn import functional
 
 import convflow as cf
-
-
-def normal(*shape, dtype=np.float64, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
-
-
-def assert_close(found, expected, tolerance=None):
-    assert found.shape == expected.shape
-    tolerance = tolerance or (1e-5 if found.dtype == np.float32 else 1e-11)
-    assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
 
 
 def gradient_of(layer, count):

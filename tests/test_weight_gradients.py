@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.guards import guarded
+from support.models import assert_close
 from support.primitives import build_region, run_built
 
 from convflow.frontend.options import check_options
@@ -56,12 +57,6 @@ class Layer:
     def kernel(self):
         plan = plan_region(build_region(self.build, self.x, self.dy, symbolic=False), check_options().code)
         return next(step for step in plan.steps if isinstance(step, Correlate))
-
-
-def assert_close(found, expected):
-    assert found.shape == expected.shape
-    tolerance = 1e-5 if found.dtype == np.float32 else 1e-13
-    assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
 
 
 LAYERS = {

@@ -18,6 +18,7 @@ def arguments():
     parser.add_argument("--cases", type=int, default=sys.maxsize, help="stop after this many")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6) * 10**6, help="that of the first case")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="run these cases, and print all of each")
+    parser.add_argument("--only", default="", help="skip the targets whose names do not contain this")
     parser.add_argument("--small", action="store_true", help="start only from built models, which load quickly")
     return parser.parse_args()
 
@@ -30,7 +31,7 @@ def fuzz(options, folder):
     counts, faults = defaultdict(Counter), defaultdict(list)
     print(f"starting at seed {seeds[0]}", flush=True)
     for seed, outcome in children.outcomes(
-        lambda seed: targets.attempt(seed, models, folder), seeds, started + 60 * options.minutes
+        lambda seed: targets.attempt(seed, models, folder, options.only), seeds, started + 60 * options.minutes
     ):
         target = targets.target_of(seed).__name__
         counts[target]["faults" if outcome.details else outcome.kind] += 1

@@ -25,6 +25,10 @@ class Outcome(NamedTuple):
     details: str = ""
 
 
+class WrongAnswerError(Exception):
+    """Its arguments are the operators concerned, and the difference."""
+
+
 def outcomes(attempt, seeds, deadline, cpu_seconds=CPU_SECONDS):
     """Each seed with its outcome. `attempt` takes a seed, and returns a word for how it went unless it fails."""
     gc.freeze()  # or each child would copy the whole heap, only to find that it is alive
@@ -79,6 +83,8 @@ def _serve(attempt, seeds, deadline, cpu_seconds, pipe, last_words):
 
 
 def _failure(error):
+    if isinstance(error, WrongAnswerError):
+        return Outcome(f"wrong answer of {error.args[0]}", error.args[1])
     frames = [(frame.filename, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
     details = "".join(traceback.format_exception(error, limit=-12))[-4000:]
     return Outcome(f"{type(error).__name__} in {_place(frames[::-1])}", details)

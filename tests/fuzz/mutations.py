@@ -47,14 +47,19 @@ def of_array(rng, array):
         array = array.astype(rng.choice(DTYPES))
         return array.astype(object) if array.dtype.kind == "U" else array
     if action == 1 and rng.random() < 0.5:
-        return np.resize(array, shape[: rng.randint(0, 2)])
+        return _resized(array, shape[: rng.randint(0, 2)])
     if action < 3 or not array.size or array.dtype.kind not in "biuf":
         at = rng.randint(0, len(shape))
         shape[at : at + rng.randint(0, 1)] = rng.choice([[], [0], [1], [rng.randint(2, 9)]])
-        return np.resize(array, shape)
+        return _resized(array, shape)
     value = real(rng) if array.dtype.kind == "f" else integer(rng)
     array.flat[rng.randrange(array.size) if action < 5 else slice(None)] = np.array(value).astype(array.dtype)
     return array
+
+
+def _resized(array, shape):
+    """NumPy would fill up an empty array of strings with the number 0."""
+    return np.resize(array if array.size or array.dtype != object else np.array("", object), shape)
 
 
 def of_json(rng, item):

@@ -42,7 +42,7 @@ def of_feeds(rng, feeds):
             feeds[name] = mutations.of_array(random.Random(seed), feeds[name])
 
 
-def of_onnx(rng, model, feeds):
+def of_onnx(rng, model, feeds, constant_shares=(0, 0.5, 1)):
     """Changes an input, an attribute, an operator or the opset. Inputs are then declared anew, or become constants."""
     node = _one(rng, model.graph, "NodeProto")
     for action in rng.choices(range(10), k=rng.choice([1, 1, 2])):
@@ -63,7 +63,7 @@ def of_onnx(rng, model, feeds):
             kept = [attribute for attribute in node.attribute if attribute.name != name]
             node.ClearField("attribute")
             node.attribute.extend([*kept, onnx.helper.make_attribute(name, _attribute(rng, known[name].type.name))])
-    constant_share, is_open = rng.choice([0, 0.5, 1]), rng.random() < 0.4
+    constant_share, is_open = rng.choice(constant_shares), rng.random() < 0.4
     for info in model.graph.input:
         if isinstance(x := feeds.get(info.name), np.ndarray | np.generic) and x.dtype.kind != "U":
             element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)

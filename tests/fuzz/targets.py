@@ -26,7 +26,7 @@ from convflow.formats.tensorflow import registry as tensorflow_registry
 from convflow.formats.tensorflow.table import checksum, read_table
 from convflow.frontend import pipeline
 from convflow.runtime import arena
-from fuzz import mutations, nodes, structures
+from fuzz import answers, children, mutations, nodes, structures
 from fuzz.corpus import Model
 
 _RUN_SECONDS = 0.5  # a mutated loop may rightly never end
@@ -38,13 +38,29 @@ class _TranslatedError(Exception):
     """Ends a case once its model has become primitives."""
 
 
+def _results(source, feeds, outputs):
+    program = cf.compile(cf.load(source), outputs, threads=1, inputs=list(feeds) if outputs else None)
+    return list(program.run(feeds, seed=0, timeout=_RUN_SECONDS).values())
+
+
 def _run(rng, source, feeds, outputs):
     """Most faults lie in the translation and most time in LLVM, so only some cases go on to machine code."""
     outputs = outputs if rng.random() < 0.9 else None
     stop = mock.patch.object(pipeline, "compile_region", side_effect=_TranslatedError)
     with stop if rng.random() < 0.8 else contextlib.nullcontext():
-        program = cf.compile(cf.load(source), outputs, threads=1, inputs=list(feeds) if outputs else None)
-        program.run(feeds, seed=0, timeout=_RUN_SECONDS)
+        _results(source, feeds, outputs)
+
+
+def _compare(proto, feeds, outputs, with_constants):
+    compiled = _results(proto.SerializeToString(deterministic=True), feeds, outputs)
+    proto, rest = with_constants(proto, feeds)
+    folded = _results(proto.SerializeToString(deterministic=True), rest, outputs)
+    try:
+        answers.assert_same_results(compiled, folded)
+    except AssertionError as error:
+        nodes = getattr(proto, "graph", proto).node
+        operators = sorted({getattr(node, "op_type", None) or getattr(node, "op", "") for node in nodes} - {"Const"})
+        raise children.WrongAnswerError(", ".join(operators[:4]), f"{error}\nfor {feeds}\n{nodes}"[:3000]) from None
 
 
 def _mutated(rng, model, of_format):
@@ -72,6 +88,18 @@ def text_graphdef(rng, corpus, folder):
     _run(rng, damage(text_format.MessageToString(proto).encode()), feeds, model.outputs)
 
 
+def onnx_answers(rng, corpus, folder):
+    model = rng.choice(corpus.onnx)
+    proto, feeds = copy.deepcopy(model.proto), dict(model.feeds)
+    structures.of_onnx(rng, proto, feeds, constant_shares=[0, 0.3])
+    _compare(proto, feeds, None, answers.onnx_with_constants)
+
+
+def tensorflow_answers(rng, corpus, folder):
+    graph, feeds, result = _tensorflow_node(rng, fed_share=0.8)
+    _compare(graph.proto, feeds, [result], answers.graphdef_with_constants)
+
+
 def onnx_node(rng, corpus, folder):
     domain, op = rng.choice(_ONNX_OPERATORS)
     translation = rng.choice(onnx_registry.TRANSLATIONS[domain, op])
@@ -88,15 +116,19 @@ def onnx_node(rng, corpus, folder):
     _run(rng, models.model([call], feeds, constants, open_axes=rng.choice([(), "all"]), opset=opset), feeds, None)
 
 
-def tensorflow_node(rng, corpus, folder):
+def _tensorflow_node(rng, fed_share):
     graph, feeds, op = GraphDef(), {}, rng.choice(_TENSORFLOW_OPERATORS)
     operands, attributes = nodes.arguments(rng, tensorflow_registry.TRANSLATIONS[op][1])
     for index, x in enumerate(operands):
         operands[index] = x = x.astype(np.float64) if x.dtype.itemsize == 1 and x.dtype.kind not in "biu" else x
-        if rng.random() < 0.4:
+        if rng.random() < fed_share:
             operands[index] = graph.placeholder(f"x{index}", x.dtype, rng.choice([x.shape, [None] * x.ndim]))
             feeds[operands[index]] = x
-    result = graph.add(op, *operands, **attributes)
+    return graph, feeds, graph.add(op, *operands, **attributes)
+
+
+def tensorflow_node(rng, corpus, folder):
+    graph, feeds, result = _tensorflow_node(rng, fed_share=0.4)
     _run(rng, graph.bytes(), feeds, [result])
 
 
@@ -170,17 +202,18 @@ def compiled_graph(rng, corpus, folder):
 
 
 _MIX = [*[onnx_model] * 11, *[binary_graphdef] * 6, text_graphdef, tensorflow_checkpoint, training_checkpoint] * 4
-_MIX += [compiled_graph, *[onnx_node] * 40, *[tensorflow_node] * 60]
+_MIX += [compiled_graph, *[onnx_node] * 40, *[tensorflow_node] * 60, *[onnx_answers] * 12, *[tensorflow_answers] * 12]
 
 
 def target_of(seed):
     return _MIX[seed % len(_MIX)]
 
 
-def attempt(seed, corpus, folder):
+def attempt(seed, corpus, folder, only=""):
+    if only not in (target := target_of(seed)).__name__:
+        return "skipped"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    target = target_of(seed)
     try:
         target(random.Random(seed), corpus, folder)
     except _TranslatedError:

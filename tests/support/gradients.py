@@ -1,13 +1,14 @@
 """Gradients compared with PyTorch's autograd and with finite differences."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 import convflow as cf
+from support import models
 
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape)
+normal = partial(models.normal, dtype=np.float64)
 
 
 def weighted(function):

@@ -54,6 +54,12 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
 
 
+def assert_close(actual, expected, tolerance=None):
+    """To a more exact answer, which may be of a wider type."""
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) <= (tolerance or (1e-12 if actual.dtype == np.float64 else 1e-5))
+
+
 def assert_same(actual, expected, tolerance=1e-5):
     """Integers exactly; floats by relative L2 error, with NaN and infinities in the same places."""
     expected = np.asarray(expected)
