@@ -29,8 +29,8 @@ def python(*arguments):
 
 
 def test_a_short_run_finds_no_fault():
-    report = python("-m", "fuzz", "--small", "--seed", "0", "--cases", "386")
-    assert "386 cases" in report
+    report = python("-m", "fuzz", "--small", "--seed", "0", "--cases", "410")
+    assert "410 cases" in report
     assert report.count(" ran") >= 4 and report.count(" refused") == 9
 
 
