@@ -1,6 +1,7 @@
 """`convflow batch` on one machine."""
 
-import fcntl
+import errno
+import itertools
 import os
 import signal
 import subprocess
@@ -10,8 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+from filelock import FileLock
 from support.command import cli as cli
 from support.models import assert_same, model, node, normal, session
+from support.tensorflow import GraphDef
+
+from convflow.cli import destinations
 
 COMMAND = "batch m.onnx data -o out -i gain=2 --json"
 
@@ -34,10 +39,10 @@ def expected(source, gain=2):
     return session("m.onnx").run(None, {"x": x, "gain": np.array(gain, np.float32)})[0]
 
 
-def assert_results(sources, gain=2):
+def assert_results(sources, gain=2, outdated=()):
     """`sources` has the input for the name of each result. The folder holds nothing else."""
     found = {str(path.relative_to("out")) for path in Path("out").rglob("*") if path.is_file()}
-    assert found == {*(f"{name}.npz" for name in sources), ".convflow/ledger", ".convflow/lock"}
+    assert found - {".convflow/lock"} == {*(f"{name}.npz" for name in sources), ".convflow/ledger", *outdated}
     for name, source in sources.items():
         with np.load(f"out/{name}.npz") as results:
             assert_same(results["y"], expected(source, gain))
@@ -102,8 +107,9 @@ def test_only_what_is_missing_or_outdated_is_made_again(cli, data):
         assert_results(data, gain)
 
 
-def test_bad_files_are_reported_last_and_lose_their_old_results(cli, data):
+def test_bad_files_are_reported_last_and_their_old_results_are_set_aside(cli, data):
     cli(COMMAND)
+    before = Path("out/a.npy.npz").read_bytes()
     Path(data.pop("a.npy")).write_bytes(b"")
     np.save("data/channels.npy", normal(1, 2, 9))
     Path("data/gone.wav").symlink_to("nowhere")
@@ -113,7 +119,90 @@ def test_bad_files_are_reported_last_and_lose_their_old_results(cli, data):
     assert said.out == "1 written, 2 kept from before, 4 failed\n"
     for line, name in zip(said.err.splitlines()[-4:], ("a.npy", "channels.npy", "gone.wav", "pipe.wav"), strict=True):
         assert "failed" in line and name in line
+    assert_results(data, outdated=[".convflow/outdated/a.npy.npz"])
+    assert Path("out/.convflow/outdated/a.npy.npz").read_bytes() == before
+    assert "are kept in" in said.err
+
+
+def test_a_mistaken_option_loses_nothing(cli, data):
+    cli(COMMAND)
+    cli(f"{COMMAND} --scale x=2", status=1)  # which no .npy file takes
+    assert not [*Path("out").glob("*.npz")]
+    assert counts(cli(COMMAND)) == (0, 3)
     assert_results(data)
+    assert not Path("out/.convflow/outdated").exists()
+
+
+def fail_writes(monkeypatch, error, calls):
+    """The writes whose numbers are in `calls` raise `error` after their last byte."""
+    write, numbers = destinations.write_npz, itertools.count(1)
+
+    def failing(file, arrays):
+        write(file, arrays)
+        if next(numbers) in calls:
+            raise error
+
+    monkeypatch.setattr(destinations, "write_npz", failing)
+
+
+def test_ctrl_c_leaves_only_current_results_in_sight(cli, data, monkeypatch):
+    cli(COMMAND)
+    fail_writes(monkeypatch, KeyboardInterrupt(), [2])
+    assert "stopped after 1 of 3" in cli(COMMAND.replace("=2", "=3"), status=130).err
+    assert_results({"a.npy": data["a.npy"]}, 3, [f".convflow/outdated/{name}.npz" for name in [*data][1:]])
+    assert counts(cli(COMMAND.replace("=2", "=3"))) == (2, 1)
+    assert_results(data, 3)
+
+
+def test_a_full_disk_stops_it_but_one_large_result_does_not(cli, data, monkeypatch):
+    fail_writes(monkeypatch, OSError(errno.ENOSPC, "No space left"), [1, 4, 5, 6])
+    assert "a.npy: cannot write its result: No space left" in cli(COMMAND, status=1).err
+    more = {name: f"data/{name}" for name in ("x.npy", "y.npy", "z.npy")}
+    save_inputs(*more.values())
+    said = cli(COMMAND, status=2).err
+    assert "cannot write to the folder" in said.splitlines()[-1] and "z.npy" not in said
+    assert counts(cli(COMMAND)) == (4, 2)
+    assert_results(data | more)
+
+
+def test_variables_start_afresh_for_every_file(cli, data):
+    graph = GraphDef()
+    graph.add("Assign", graph.add("VariableV2", name="total"), 10.0, name="total/Assign")
+    graph.add("AssignAdd", "total", graph.add("Sum", graph.placeholder("x"), [0, 1, 2]), name="y")
+    Path("m.pb").write_bytes(graph.bytes())
+    cli("batch m.pb data -o out --outputs y --format npy")
+    for name, source in data.items():
+        assert np.load(f"out/{name}.npy") == pytest.approx(10 + np.load(source).sum())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("set[1]/**/*.npy", ["a.npy", "sub/b.npy"]),
+        ("set[1]/**", ["a.npy", "sub/b.npy"]),
+        ("set[1]/s*/", ["sub/b.npy"]),
+        ("se?[[]1]/*/b.npy", ["set[1]/sub/b.npy"]),
+    ],
+)
+def test_globs_take_brackets_and_circles_of_links(cli, pattern, names):
+    save_model()
+    save_inputs("set[1]/a.npy", "set[1]/sub/b.npy")
+    Path("set[1]/summary").touch()
+    if "**" in pattern:
+        for name in ("up", "back"):
+            Path("set[1]/sub", name).symlink_to("..")
+    cli(f"batch m.onnx {pattern} -o out -i gain=2")
+    assert_results({name: "set[1]/" + name.removeprefix("set[1]/") for name in names})
+
+
+def test_odd_names(cli):
+    save_model()
+    names = ["-a b.npy", "two\nlines\x1b.npy", "~.npy", "a.npy"]
+    save_inputs(*(f"data/{name}" for name in (*names, "a.npy.npz/b.npy", "x" * 251 + ".npy")))
+    said = cli("batch m.onnx data -o out -i gain=2", status=1)
+    assert said.out == "4 written, 0 kept from before, 2 failed\n"
+    assert "a.npy.npz/b.npy: cannot write" in said.err and "too long" in said.err
+    assert_results({name: f"data/{name}" for name in names})
 
 
 def test_a_kill_while_writing_leaves_nothing_behind(cli, data):
@@ -152,8 +241,7 @@ def test_a_result_is_not_replaced_by_that_of_a_namesake(cli, data):
 
 def test_one_batch_at_a_time_has_a_folder(cli, data):
     cli(COMMAND)
-    with open("out/.convflow/lock") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock("out/.convflow/lock"):
         assert "another batch" in cli(COMMAND, status=2).err
 
 

@@ -1,17 +1,20 @@
 """`convflow batch --ray`, on a real cluster."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.command import cli as cli
 from support.models import model, node, normal
-from support.ray_cluster import NODE_CPUS, two_nodes, wait_until
+from support.ray_cluster import LOOPBACK, NODE_CPUS, OFFLINE, two_nodes, wait_until
 
 pytestmark = [
     pytest.mark.slow,
@@ -31,7 +34,7 @@ def cluster():
 def started(cluster, more=""):
     line = [sys.executable, "-m", "convflow", *f"{COMMAND} -o out --ray {cluster.address} {more}".split()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(line, env=cluster.environment, **pipes) as command:
+    with subprocess.Popen(line, env=cluster.environment | {"RAY_ADDRESS": cluster.address}, **pipes) as command:
         try:
             yield command
         finally:
@@ -84,6 +87,29 @@ def test_an_actor_takes_a_cpu_for_each_thread(cli, cluster):
     cli(f"{COMMAND} -o local")
     with started(cluster, f"--threads {max(NODE_CPUS) + 1}") as command:
         assert "no node of the cluster has" in ended(command, 2)
-    with started(cluster, f"--threads {max(NODE_CPUS)}") as command:  # which only the second node has
+    with started(cluster, f"--threads {max(NODE_CPUS)} --ray auto") as command:  # only the second node has so many
         assert ended(command, 0)["written"] == 4
     assert contents("out") == contents("local")
+
+
+def test_a_node_that_does_not_see_the_folder_stops_the_job(cli, cluster):
+    save_dataset(1)
+    with started(cluster) as command:
+        wait_until(lambda: Path("out/.convflow/ledger").exists() or command.poll() is not None, 300)
+        (staging,) = Path("out/.convflow").glob("*.partial")
+        staging.rmdir()  # the nodes of this cluster have one disk, so what they look for is taken away
+        assert f"does not share {Path('out').resolve()}" in ended(command, 2)
+    assert contents("out") == {}
+
+
+def test_an_unreachable_cluster_is_given_up_and_costs_no_result(cli, tmp_path):
+    save_dataset(2)
+    cli(f"{COMMAND} -o out")
+    before = contents("out")
+    with socket.socket() as reserved:  # bound but not listening, so it refuses every connection
+        reserved.bind((LOOPBACK, 0))
+        address, environment = f"{LOOPBACK}:{reserved.getsockname()[1]}", OFFLINE | {"RAY_TMPDIR": str(tmp_path)}
+        with started(SimpleNamespace(address=address, environment=os.environ | environment), "--seed 1") as command:
+            (said,) = ended(command, 2).splitlines()
+    assert f"cannot join the Ray cluster at {address}" in said
+    assert contents("out") == before

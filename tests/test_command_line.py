@@ -98,6 +98,7 @@ def test_an_array_gains_a_batch_and_has_its_channels_moved(cli):
     y, said = fed(cli, "x.npy")
     assert_same(y, normal(5, 7, 3).transpose(2, 0, 1)[None])
     assert "[1, 3, 5, 7]" in said
+    assert "x.npy is not rescaled" in fed(cli, "x.npy", "--scale", "2")[1]
 
 
 @pytest.mark.parametrize(

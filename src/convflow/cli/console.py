@@ -47,6 +47,8 @@ def explained(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"cannot use {error.filename}: {error.strerror}"
+    if isinstance(error, OSError) and error.strerror:
+        return f"cannot read or write: {error.strerror}"
     if isinstance(error, MemoryError):
         return "out of memory; use a smaller input"
     return f"internal error: {error!r}; set CONVFLOW_DEBUG=0 to see where"

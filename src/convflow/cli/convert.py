@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from convflow.cli.console import AsJson, print_json, print_table, progress
-from convflow.cli.job import Job, Texts, info_named, named_values, takes_job
+from convflow.cli.job import Job, Texts, info_named, listed, named_values, takes_job
 from convflow.errors import InputError
 from convflow.frontend.loading import load
 from convflow.frontend.saving import save_cut
@@ -52,8 +52,7 @@ def _shaped(name: str, text: str, infos: list[TensorInfo]) -> TensorInfo:
     info, parts = info_named(name, infos), text.strip("[]()").replace(",", " ").split()
     shape = tuple(int(part) if part.isdecimal() else "?" if part in ("-1", "None") else part for part in parts)
     if info not in infos or not all(isinstance(size, int) or size == "?" or size.isidentifier() for size in shape):
-        names = ", ".join(info.name for info in infos)
-        raise InputError(f"--shape {name}={text} must name an input ({names}) and its sizes, as in n,224,224,3")
+        raise InputError(f"--shape {name}={text} must name an input ({listed(infos)}) and its sizes, as in n,224,224,3")
     if info.shape is not None and (
         len(shape) != len(info.shape)
         or any(isinstance(a, int) and a != b for a, b in zip(info.shape, shape, strict=True))

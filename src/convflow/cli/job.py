@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from convflow.cli.console import progress
+from convflow.cli.console import note, progress
 from convflow.cli.reading import Reading, as_path, is_pipe, kind_of, read_literal
 from convflow.errors import InputError
 from convflow.formats import hub
@@ -33,6 +33,8 @@ _RATE_NAME = re.compile(r"sr|(sampl(e|ing)_?)?rate", re.IGNORECASE)
 
 @dataclass
 class Job:
+    """Each field that the constructor takes is an argument or option; see `takes_job`."""
+
     model: Annotated[str, Argument(help="A model's file or folder, or hf://owner/repo/path/file.onnx.")]
     feeds: Annotated[
         Texts,
@@ -54,7 +56,7 @@ class Job:
     device: Annotated[str, Option(help="Where to run.")] = "cpu"
     memory_limit: Annotated[str | None, Option(metavar="SIZE", help="Bounds the intermediates, as in 256MB.")] = None
     seed: Annotated[int | None, Option(help="Repeats the model's random numbers.")] = None
-    audio_rates: set[int] = field(default_factory=set, init=False)
+    audio_rates: set[int] = field(default_factory=set, init=False)  # of the recordings read so far
 
     @cached_property
     def path(self) -> str:
@@ -82,6 +84,10 @@ class Job:
     def output_names(self) -> list[str] | None:
         return names_in(self.outputs) or None
 
+    @property
+    def _rescalings(self) -> list[str]:
+        return [*(self.scale or ()), *(self.mean or ()), *(self.std or ())]
+
     def compile(self) -> Program:
         graph, options = self.graph, (self.threads, self.precision, self.device, self.memory_limit)
         with progress("compiling"):
@@ -97,7 +103,7 @@ class Job:
         """What `-i` and `--set` add to `given`, under the names of `infos`. An `optional` input is fed only by name."""
         if self.decimal not in (None, ".", ","):
             raise InputError(f"--decimal must be . or , but is {self.decimal!r}")
-        for text in (*(self.scale or ()), *(self.mean or ()), *(self.std or ())):
+        for text in self._rescalings:
             _numbers(text.rpartition("=")[2])  # a batch learns of a slip before its first file
         arrays = dict(given or {})
 
@@ -121,31 +127,32 @@ class Job:
             elif len(missing) == 1:
                 add(missing[0], self._read(text, missing[0], infos, read))
             else:
-                names = ", ".join(info.name for info in infos)
-                raise InputError(f"write -i NAME={text}, where NAME is one of the model's inputs: {names}")
+                raise InputError(f"write -i NAME={text}, where NAME is one of the model's inputs: {listed(infos)}")
         self._warn_of_other_rates(arrays)
         return arrays
 
     def _read(
         self, text: str, info: TensorInfo, infos: Sequence[TensorInfo], read: Callable[[Reading, str], Array]
     ) -> Array:
-        def takes_settings() -> bool:
-            path = as_path(text)
-            return is_pipe(text) or (path is not None and kind_of(path) not in ("npy", "npz"))
+        path = as_path(text)
+        is_array = path is not None and kind_of(path) in ("npy", "npz")
+        is_literal = path is None and not is_pipe(text)
 
         def setting(texts: Texts) -> str:
             """One without a name is for every audio, image and CSV input."""
             found = ""
             for name, _, value in (item.rpartition("=") for item in texts or ()):
                 if name and info_named(name, infos) not in infos:
-                    raise InputError(f"there is no input named {name!r}")
-                if info_named(name, infos) is info if name else takes_settings():
+                    raise InputError(f"there is no input named {name!r}; the inputs are {listed(infos)}")
+                if info_named(name, infos) is info if name else not (is_array or is_literal):
                     found = value
             return found
 
+        if is_array and any("=" not in option for option in self._rescalings):
+            note(f"{info.name}: {text} is not rescaled; --scale, --mean and --std are for audio, images and CSV")
         table = TableOptions(names_in(self.columns), self.decimal, self.skip_rows)
-        numbers = [_numbers(setting(texts)) for texts in (self.scale, self.mean, self.std)]
-        reading = Reading(info, table, setting(self.layout).upper(), numbers[0], numbers[1], numbers[2])
+        scale, mean, std = (_numbers(setting(texts)) for texts in (self.scale, self.mean, self.std))
+        reading = Reading(info, table, setting(self.layout).upper(), scale, mean, std)
         array = read(reading, text)
         if reading.rate:
             self.audio_rates.add(reading.rate)
@@ -158,8 +165,13 @@ class Job:
             if _RATE_NAME.fullmatch(name) and array.size == 1 and array.dtype.kind in "iuf"
         }
         if self.audio_rates and len(rates := self.audio_rates | stated) > 1:
-            listed = " and ".join(f"{rate:g} Hz" for rate in sorted(rates))
-            warnings.warn(f"the inputs disagree on the sample rate ({listed}); nothing is resampled", stacklevel=2)
+            hertz = " and ".join(f"{rate:g} Hz" for rate in sorted(rates))
+            warnings.warn(f"the inputs disagree on the sample rate ({hertz}); nothing is resampled", stacklevel=2)
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"--timeout must be a positive number of seconds, but is {timeout}")
 
 
 def names_in(options: Texts) -> list[str]:
@@ -177,6 +189,10 @@ def info_named(name: str, infos: Sequence[TensorInfo]) -> TensorInfo:
     """TensorFlow's `:0` may be left out. Other names are the program's to accept or refuse."""
     close = [info for info in infos if info.name.removesuffix(":0") == name.removesuffix(":0")]
     return min(close, key=lambda info: info.name != name, default=TensorInfo(name, None, None))
+
+
+def listed(infos: Sequence[TensorInfo]) -> str:
+    return ", ".join(info.name for info in infos)
 
 
 def _numbers(text: str) -> list[float]:

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from convflow.cli.batch import batch
+from convflow.cli.batch.command import batch
 from convflow.cli.bench import bench
 from convflow.cli.cache import cache
 from convflow.cli.console import explained, note

@@ -32,6 +32,7 @@ SUFFIXES = {
     "image": ".png .jpg .jpeg",
     "table": ".csv .tsv .txt",
 }
+KINDS_IN_WORDS = ".npy, .npz, WAV, FLAC, OGG, PNG, JPEG or CSV"
 
 
 def is_pipe(text: str) -> bool:
@@ -54,7 +55,7 @@ def kind_of(path: Path) -> str:
     named = (kind for kind, suffixes in SUFFIXES.items() if suffix in suffixes.split())
     if kind := next(signed, None) or next(named, None):
         return kind
-    raise InputError(f"cannot tell what {path} holds; give .npy, .npz, WAV, FLAC, OGG, PNG, JPEG or CSV")
+    raise InputError(f"cannot tell what {path} holds; give {KINDS_IN_WORDS}")
 
 
 def as_path(text: str) -> Path | None:

@@ -9,7 +9,7 @@ from typer import Option
 
 from convflow.cli.console import AsJson, print_json, print_table, progress, writing
 from convflow.cli.destinations import FILE_KINDS, SHOWN_VALUES, Bits, Destination, OutScale, Rate, Summary
-from convflow.cli.job import Job, Texts, takes_job
+from convflow.cli.job import Job, Texts, check_timeout, takes_job
 from convflow.cli.streaming import run_stream
 from convflow.errors import InputError
 from convflow.formats.arrays import flattened
@@ -43,6 +43,7 @@ def run(
         raise InputError("-o -, --state and --frame are for streams; add --stream")
     if kind not in (*FILE_KINDS, "-"):
         raise InputError(f"cannot tell how to write {out}; end its name in .npz, .npy, .wav or .png")
+    check_timeout(timeout)
     destination = Destination(out, kind, rate, bits, out_scale)
     if stream:
         if kind == "-" and as_json:

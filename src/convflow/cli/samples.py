@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 from convflow.cli.console import note
-from convflow.cli.job import Texts, info_named, named_values
+from convflow.cli.job import Texts, info_named, listed, named_values
 from convflow.errors import InputError
 from convflow.ir.dtypes import FLOAT32, STRING, is_float
 from convflow.ir.graph import TensorInfo
@@ -24,7 +24,7 @@ def sample_shapes(infos: Sequence[TensorInfo], given: dict[str, Any], shapes: Te
     for name, text in named_values(shapes, "--shape").items():
         sizes = text.strip("[]()").replace("x", " ").replace(",", " ").split()
         if info_named(name, infos) not in infos or not all(size.isdecimal() for size in sizes):
-            names = ", ".join(info.name for info in infos)
+            names = listed(infos)
             raise InputError(f"--shape {name}={text} must name an input ({names}) and its sizes, as in 1,3,224,224")
         found.setdefault(info_named(name, infos).name, tuple(map(int, sizes)))
     named: dict[int | str, int] = {info.shape[0]: 1 for info in infos if info.shape and len(info.shape) > 1}

@@ -51,8 +51,6 @@ def run_stream(job: Job, to: Destination, state: Texts, frame: str | None, timeo
         raise InputError("a picture cannot be written block by block; drop --stream, and see --memory-limit")
     if to.kind == "-" and sys.stdout.isatty():
         raise InputError("-o - writes raw samples, which a terminal cannot show; pipe them to a player or a file")
-    if timeout is not None and not timeout > 0:
-        raise InputError(f"--timeout must be a positive number of seconds, but is {timeout}")
     loops, framing = named_values(names_in(state), "--state"), _parsed_frame(frame)
     infos = Excerpt(job.graph, job.input_names, job.output_names and [*job.output_names, *loops]).inputs
     with ExitStack() as opened:

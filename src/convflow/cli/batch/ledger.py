@@ -1,4 +1,8 @@
-"""The record, in a folder of results, of what each was made from."""
+"""A folder of results, and the record in it of what each was made from.
+
+A result under its own name is current. One that is outdated waits in `.convflow/outdated` until its successor is whole,
+so that a run that fails or is killed neither loses it nor lets it pass for current.
+"""
 
 import json
 import os
@@ -28,36 +32,51 @@ class Ledger:
 
     def __init__(self, folder: Path, staging: Path, entries: dict[str, Entry], file: BinaryIO) -> None:
         self.folder, self.staging, self.entries, self._file = folder, staging, entries, file
-
-    def entry_for(self, name: str, source: str, origin: str) -> Entry | None:
-        """None if there is no such result."""
-        try:
-            status = (self.folder / name).stat()
-        except OSError:
-            return None
-        return Entry(source, origin, f"{status.st_size} {status.st_mtime_ns}")
+        self.outdated = folder / _BOOKS / "outdated"
 
     def holds(self, name: str, source: str, origin: str) -> bool:
-        return name in self.entries and self.entries[name] == self.entry_for(name, source, origin)
+        return self._describes(self.folder / name, name, source, origin)
+
+    def restore(self, name: str, source: str, origin: str) -> bool:
+        """Bring back a result that was set aside, if it is current again, as after a run with a mistyped option."""
+        if not self._describes(self.outdated / name, name, source, origin):
+            return False
+        self._move(self.outdated / name, self.folder / name)
+        return True
+
+    def set_aside(self, name: str) -> None:
+        if os.path.isfile(self.folder / name):
+            self._move(self.folder / name, self.outdated / name)
 
     def record(self, name: str, source: str, origin: str) -> None:
-        if entry := self.entry_for(name, source, origin):
+        """Enter a result that is now whole, and let its predecessor go."""
+        if written := _stamp(self.folder / name):
             with _writing_to(self.folder):
-                self._file.write(_line(name, entry))
+                self._file.write(_line(name, Entry(source, origin, written)))
+            with suppress(OSError):
+                os.unlink(self.outdated / name)
+
+    def _describes(self, path: Path, name: str, source: str, origin: str) -> bool:
+        return name in self.entries and self.entries[name] == (source, origin, _stamp(path))
+
+    def _move(self, path: Path, to: Path) -> None:
+        with _writing_to(self.folder):
+            to.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(to)
 
 
 @contextmanager
 def open_ledger(folder: Path) -> Iterator[Ledger]:
     """One command at a time has a folder. The system frees the lock, however that command ends."""
-    import fcntl  # only POSIX has it, and no other command needs it
+    from filelock import FileLock, Timeout
 
     books = folder / _BOOKS
     with ExitStack() as held:
         with _writing_to(folder):
             books.mkdir(parents=True, exist_ok=True)
             try:
-                fcntl.flock(held.enter_context((books / "lock").open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                held.enter_context(FileLock(books / "lock", timeout=0))
+            except Timeout:
                 raise InputError(f"another batch is writing to {folder}; wait for it, or use another folder") from None
             _sweep(books)
             held.callback(_sweep, books)
@@ -68,6 +87,21 @@ def open_ledger(folder: Path) -> Iterator[Ledger]:
                 compacted.writelines(_line(name, entry) for name, entry in entries.items())
             file = held.enter_context((books / "ledger").open("ab", buffering=0))
         yield Ledger(folder, staging, entries, file)
+
+
+def unwritable(folder: Path, reason: object) -> InputError:
+    return InputError(
+        f"cannot write to the folder {folder}: {reason}; mend that and run the command again, or use another folder"
+    )
+
+
+def _stamp(result: Path) -> str | None:
+    """It survives a move. None if there is no such file."""
+    try:
+        status = result.stat()
+    except OSError:
+        return None
+    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def _line(name: str, entry: Entry) -> bytes:
@@ -86,10 +120,14 @@ def _read(path: Path) -> dict[str, Entry]:
 
 
 def _sweep(books: Path) -> None:
+    """Remove what is half written, and the folders of outdated results that have none left."""
     for path in books.glob("*.partial"):
         shutil.rmtree(path, ignore_errors=True)
         with suppress(OSError):
             os.unlink(path)
+    for folder, _, _ in os.walk(books / "outdated", topdown=False):
+        with suppress(OSError):
+            os.rmdir(folder)
 
 
 @contextmanager
@@ -97,4 +135,4 @@ def _writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot write to the folder {folder}: {error.strerror or error}") from None
+        raise unwritable(folder, error.strerror or error) from None

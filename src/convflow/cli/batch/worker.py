@@ -5,11 +5,12 @@ import json
 import os
 import secrets
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from convflow.cli.console import collected_notes, explained, writing
+from convflow.cli.console import collected_notes, explained
 from convflow.cli.destinations import Destination
 from convflow.cli.job import Job
 from convflow.errors import InputError
@@ -26,10 +27,17 @@ class Task(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """`write_refused` lays the `error` on the folder, not on the file."""
+
     name: str
     error: str | None
     notes: list[str]
     warnings: list[str]
+    write_refused: bool = False
+
+
+class _WriteRefusedError(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -62,33 +70,43 @@ class Worker:
     staging: Path
 
     def __call__(self, task: Task) -> Outcome:
-        error = None
+        error, write_refused = None, False
         with collected_notes() as notes, warnings.catch_warnings(record=True, action="always") as warned:
             try:
-                self._make(task)
+                self._store(task.name, *self._computed(task.source))
             except Exception as failure:  # whatever is wrong with one file, the others go on
-                error = explained(failure)
-        return Outcome(task.name, error, notes, [str(warning.message) for warning in warned or ()])
+                error, write_refused = explained(failure), isinstance(failure, _WriteRefusedError)
+        return Outcome(task.name, error, notes, [str(warning.message) for warning in warned or ()], write_refused)
 
-    def _make(self, task: Task) -> None:
+    def _computed(self, source: str) -> tuple[dict[str, Array], int]:
+        """The outputs, and their sample rate."""
         recipe, program = self.recipe, self.program
-        if not os.path.isfile(task.source):
+        if not os.path.exists(source):
+            raise InputError("it is gone, or is a link that leads nowhere")
+        if not os.path.isfile(source):
             raise InputError("it is neither a plain file nor a folder that can be read")
-        job = replace(recipe.job, feeds=[task.source], pins=None)
+        job = replace(recipe.job, feeds=[source], pins=None)
         job.audio_rates.update(recipe.fixed_rates)
         arrays = job.arrays(program.inputs, optional=spare_inputs(program), given=recipe.fixed)
         rate = recipe.destination.sample_rate(job.audio_rates)
         program.reset()  # or a model with variables would answer by the order of the files
-        results = flattened(program.run(arrays, job.seed, recipe.timeout))
-        staged, target = self.staging / secrets.token_hex(8), self.folder / task.name
-        with writing(staged) as file:
-            recipe.destination.write(file, results, rate)
+        return flattened(program.run(arrays, job.seed, recipe.timeout)), rate
+
+    def _store(self, name: str, results: dict[str, Array], rate: int) -> None:
+        staged, target = self.staging / secrets.token_hex(8), self.folder / name
         try:
+            try:
+                with staged.open("xb") as file:
+                    self.recipe.destination.write(file, results, rate)
+            except OSError as error:
+                raise _WriteRefusedError(error.strerror or error) from None
             target.parent.mkdir(parents=True, exist_ok=True)
             staged.replace(target)
         except OSError as error:
-            staged.unlink(missing_ok=True)
             raise InputError(f"cannot write {target}: {error.strerror or error}") from None
+        finally:
+            with suppress(OSError):
+                staged.unlink()
 
 
 def spare_inputs(program: Program) -> list[str]:

@@ -3,11 +3,10 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from pathlib import Path
 
 from convflow.cli.console import note
-from convflow.cli.reading import SUFFIXES
+from convflow.cli.reading import KINDS_IN_WORDS, SUFFIXES
 from convflow.errors import InputError
 
 _READABLE = frozenset(" ".join(SUFFIXES.values()).split())
@@ -30,7 +29,7 @@ def find_files(texts: Sequence[str], results: Path) -> dict[str, str]:
             for path in (_walk(match, (str(results),), passed_over) if os.path.isdir(match) else [match])
         ]
         if not found:
-            raise InputError(f"there is no input at {text}; give .npy, .npz, WAV, FLAC, OGG, PNG, JPEG or CSV files")
+            raise InputError(f"there is no input at {text}; give {KINDS_IN_WORDS} files")
         roots.append(root)
         paths.update(found)
     if others := passed_over - paths:
@@ -51,13 +50,29 @@ def _matches(text: str) -> tuple[str, list[str]]:
     if os.path.lexists(text):
         path = _absolute(text)
         return path if os.path.isdir(path) else os.path.dirname(path), [path]
-    parts = Path(text).parts
-    fixed = [*takewhile(lambda part: glob.escape(part) == part, parts)]
-    if len(fixed) == len(parts):
+    folder, patterns = "", [*Path(text).parts]
+    while patterns and (glob.escape(patterns[0]) == patterns[0] or os.path.isdir(os.path.join(folder, patterns[0]))):
+        folder = os.path.join(folder, patterns.pop(0))
+    if not patterns:
         raise InputError(f"{text} does not exist; check the path")
-    if ".." in parts[len(fixed) :]:
+    if ".." in patterns:
         raise InputError(f"{text} has .. after a wildcard; write the pattern without it")
-    return _absolute(str(Path(*fixed))), [*map(_absolute, glob.glob(text, recursive=True))]
+    matches = _expand(root := _absolute(folder), patterns, ())
+    return root, [*filter(os.path.isdir, matches)] if text.endswith(("/", os.sep)) else [*matches]
+
+
+def _expand(path: str, patterns: Sequence[str], above: tuple[str, ...]) -> Iterator[str]:
+    """As `glob`, whose own `**` goes round a circle of links. A last `**` is the folder itself."""
+    if patterns in ([], ["**"]):
+        if not patterns or os.path.isdir(path):
+            yield path
+    elif patterns[0] != "**":
+        for name in glob.glob(patterns[0], root_dir=path):
+            yield from _expand(os.path.join(path, name), patterns[1:], above)
+    elif (real := os.path.realpath(path)) not in above:
+        yield from _expand(path, patterns[1:], above)
+        for name in glob.glob("*/", root_dir=path):
+            yield from _expand(os.path.join(path, os.path.dirname(name)), patterns, (*above, real))
 
 
 def _walk(folder: str, barred: tuple[str, ...], passed_over: set[str]) -> Iterator[str]:

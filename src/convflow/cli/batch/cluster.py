@@ -6,21 +6,23 @@ import math
 import os
 import sys
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from convflow.cli.batch.worker import Outcome, Recipe, Task, Worker
 from convflow.cli.console import explained
 from convflow.cli.job import Job
-from convflow.cli.worker import Outcome, Recipe, Task, Worker
 from convflow.errors import DeviceError, InputError, ModelError, UnsupportedError
 from convflow.formats import hub
 
 _RETRIES = 3  # Ray's default is no limit, so a file that kills its worker would be tried for ever
 _MOST_IN_A_BLOCK = 16  # a block is reported, and done again after a death, as a whole
-_BLOCKS_FOR_AN_ACTOR = 8
+_BLOCKS_FOR_AN_ACTOR = 8  # at least, so that the actors end at about the same time
+# Left to itself, Ray knocks at an address where nothing answers for over ten minutes, and logs each try.
+_CONNECTING = {"RAY_NUM_REDIS_GET_RETRIES": "1", "RAY_py_gcs_connect_timeout_s": "10", "RAY_BACKEND_LOG_LEVEL": "error"}
 
 
 class Cluster:
@@ -29,6 +31,8 @@ class Cluster:
     def __init__(self, address: str, job: Job) -> None:
         if address in ("", "local") or "://" in address:
             raise InputError(f"--ray takes a running cluster's HOST:PORT, or auto, but is {address!r}")
+        for name, value in _CONNECTING.items():  # Ray reads some of them as it is imported
+            os.environ.setdefault(name, value)
         try:
             self._ray: Any = import_module("ray")
             self._data: Any = import_module("ray.data")
@@ -37,30 +41,38 @@ class Cluster:
         self._address = address
         self._needs = {"CPU": job.threads or 1, "GPU": int(job.device != "cpu")}
 
-    def run(self, recipe: Recipe, folder: Path, staging: Path, tasks: Sequence[Task]) -> Generator[Outcome, None, None]:
-        """One outcome for each task, in any order."""
-        job, unanswered = recipe.job, {task.name for task in tasks}
+    @contextmanager
+    def running(
+        self, recipe: Recipe, folder: Path, staging: Path, tasks: Sequence[Task]
+    ) -> Iterator[Iterator[Outcome]]:
+        """Joins the cluster, and yields an outcome for each task, in any order. Work starts when one is asked for."""
+        job = recipe.job
         model = job.model if job.model.startswith(hub.SCHEME) else os.path.abspath(job.path)
-        recipe = replace(recipe, job=replace(job, model=model))
+        arguments = replace(recipe, job=replace(job, model=model)), folder, staging
         with redirect_stdout(sys.stderr), self._connected():  # Ray prints its news of dead workers
             actors = min(self._room(), len(tasks))
-            block = min(math.ceil(len(tasks) / actors / _BLOCKS_FOR_AN_ACTOR), _MOST_IN_A_BLOCK)
-            rows = [{"task": json.dumps(task)} for task in tasks]  # Arrow takes no file names that are not UTF-8
-            answers = self._data.from_items(rows, override_num_blocks=math.ceil(len(rows) / block)).map(
-                _Actor,
-                fn_constructor_args=(recipe, folder, staging),
-                compute=self._data.ActorPoolStrategy(min_size=1, max_size=actors, initial_size=actors),
-                num_cpus=self._needs["CPU"],
-                num_gpus=self._needs["GPU"],
-                max_task_retries=_RETRIES,
-            )
-            for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
-                for text in batch["answer"]:
-                    if isinstance(answer := json.loads(text), str):
-                        raise DeviceError(f"a node of the cluster cannot take part: {answer}")
-                    if (outcome := Outcome(*answer)).name in unanswered:
-                        unanswered.remove(outcome.name)
-                        yield outcome
+            with closing(self._outcomes(tasks, actors, arguments)) as outcomes:
+                yield outcomes
+
+    def _outcomes(self, tasks: Sequence[Task], actors: int, arguments: tuple[Recipe, Path, Path]) -> Generator[Outcome]:
+        block = min(math.ceil(len(tasks) / actors / _BLOCKS_FOR_AN_ACTOR), _MOST_IN_A_BLOCK)
+        rows = [{"task": json.dumps(task)} for task in tasks]  # Arrow takes no file names that are not UTF-8
+        answers = self._data.from_items(rows, override_num_blocks=math.ceil(len(rows) / block)).map(
+            _Actor,
+            fn_constructor_args=arguments,
+            compute=self._data.ActorPoolStrategy(min_size=1, max_size=actors, initial_size=actors),
+            num_cpus=self._needs["CPU"],
+            num_gpus=self._needs["GPU"],
+            max_task_retries=_RETRIES,
+        )
+        unanswered = {task.name for task in tasks}
+        for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
+            for text in batch["answer"]:
+                if isinstance(answer := json.loads(text), str):
+                    raise DeviceError(f"a node of the cluster cannot take part: {answer}")
+                if (outcome := Outcome(*answer)).name in unanswered:
+                    unanswered.remove(outcome.name)
+                    yield outcome
         for name in sorted(unanswered):
             yield Outcome(name, "its workers kept dying on this file or one beside it; they may lack memory", [], [])
 
@@ -71,7 +83,8 @@ class Cluster:
             ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise DeviceError(
-                f"cannot join the Ray cluster at {self._address}: {error}; run this on one of its nodes"
+                f"cannot join the Ray cluster at {self._address} ({error}); "
+                "check that it is up, with `ray status`, and run this on one of its nodes"
             ) from None
         try:
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)

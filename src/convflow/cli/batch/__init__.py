@@ -1,0 +1,1 @@
+"""`convflow batch`: one model on many files, with results that outlast a kill."""
