@@ -17,7 +17,7 @@ from support.tiling import Network, least_limit, most_calls
 from support.zoo import MODELS
 
 import convflow as cf
-from convflow.runtime import tiled
+from convflow.runtime.tiling import tiled
 
 
 @pytest.fixture(autouse=True)

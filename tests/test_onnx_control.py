@@ -49,7 +49,7 @@ def assert_one_program_matches(nodes, all_feeds, outputs="y", variants=False):
     for feeds in all_feeds:
         for actual, expected in zip(run(program, feeds), peer.run(None, feeds), strict=True):
             assert_same(actual, expected)
-    assert variants or (cf.compilations() == compiled and program._variants.root.runner)
+    assert variants or (cf.compilations() == compiled and program._variants.root.runners)
 
 
 def test_branches_of_different_rank_chosen_by_an_input():

@@ -53,7 +53,7 @@ def test_defaults_are_worked_out_where_it_lands(monkeypatch):
     data = pickle.dumps([cf.compile(cf.load(CONV), threads=n, memory_limit="1GB") for n in (None, 2)])
     monkeypatch.setattr(options, "default_threads", lambda: 3)
     monkeypatch.setenv("CONVFLOW_CPU", "generic")
-    found = [program._variants._options for program in pickle.loads(data)]
+    found = [program._request.options for program in pickle.loads(data)]
     assert [(each.threads, each.memory_limit, each.code.target.name) for each in found] == [
         (threads, 10**9, "generic") for threads in (3, 2)
     ]

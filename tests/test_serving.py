@@ -8,12 +8,15 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.models import assert_same, ints, model, node, normal, session
+from support.models import assert_same, graph, ints, model, node, normal, session
 
 import convflow as cf
+from convflow.frontend import pipeline
+from convflow.host import numeric
 from convflow.ir import expressions, sizes
 from convflow.runtime import idle_arenas, runner
 
@@ -83,6 +86,60 @@ def test_forks_while_other_threads_compile_and_run(endless):
         for other in others:
             other.join()
     everything()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_waits_for_an_import_that_convflow_began(tmp_path, monkeypatch):
+    (tmp_path / "slow_module.py").write_text("import sys, time; sys.importing.set(); time.sleep(0.2); whole = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "importing", threading.Event(), raising=False)
+
+    class Late:
+        def __array__(self, dtype=None, copy=None):
+            return np.array([__import__("slow_module").whole])
+
+    (other := threading.Thread(target=cf.logical_not, args=[Late()])).start()
+    assert sys.importing.wait(30) and succeeds_in_a_fork(lambda: cf.logical_not(Late()))
+    other.join()
+
+
+def test_a_timeout_stops_compiling_and_is_not_kept_as_a_fault_of_a_branch():
+    feeds = {"x": normal(2, 3), "axes": ints(1), "p": np.array(True)}
+    sides = {f"{y}_branch": graph([node("ReduceSum", "x axes", y, keepdims=0)], outputs=y) for y in ("then", "else")}
+    program = cf.compile(cf.load(model([node("If", "p", **sides)], feeds)))
+    with pytest.raises(cf.LimitError, match="timeout"):
+        program.run(feeds, timeout=1e-9)
+    assert not program._variants._recent
+    with pipeline.lock, ThreadPoolExecutor(1) as pool:  # as while another thread compiles
+        assert "timeout" in str(pool.submit(program.run, feeds, timeout=0.01).exception(30))
+    assert_same(program.run(feeds)["y"], feeds["x"].sum(1))
+
+
+def test_a_timeout_stops_the_wait_for_a_variable(endless):
+    program, _ = endless
+    with program._variants.variables[0].lock, pytest.raises(cf.LimitError, match="timeout"):
+        program.run({"step": 1}, timeout=0.01)
+
+
+def test_no_pattern_makes_a_match_take_long():
+    feeds = {"x": np.array(["a" * 5000 + "!", "aé"], object)}
+    data = model([node("RegexFullMatch", "x", pattern=r"([[:alpha:]]+)+\pL")], feeds, opset=20)
+    assert_same(cf.compile(cf.load(data)).run(feeds)["y"], session(data).run(None, feeds)[0])
+
+
+@pytest.mark.parametrize("shape", [(200,), (0,), (60, 3), (40, 2, 2), (3, 0)])
+def test_host_functions_in_pieces(shape, monkeypatch):
+    monkeypatch.setattr(numeric, "_PIECE", 7)
+    x = np.random.default_rng(0).integers(0, 3 if shape[1:] else 90, shape).astype("f")
+    if shape == (200,):
+        x[::50] = np.nan
+    values, first, inverse, counts = np.unique(x, True, True, True, axis=0 if shape[1:] else None)
+    for by_value, order in ((True, np.arange(len(first))), (False, first.argsort())):
+        expected = values[order], first[order], order.argsort()[inverse.ravel()], counts[order]
+        for actual, wanted in zip(numeric.unique(x, axis=0, by_value=by_value), expected, strict=True):
+            assert_same(actual, wanted)
+    if len(shape) == 3:
+        assert_same(numeric.determinant(x), np.linalg.det(x))
 
 
 def test_a_known_variant_runs_while_another_compiles():
@@ -182,7 +239,7 @@ def test_all_that_a_program_holds_is_freed_with_it():
     def once(seed):
         program = cf.compile(loaded := cf.load(network(seed)))
         program.run({"x": X})
-        held = [*map(weakref.ref, (loaded, program._variants.root.runner._code._engine))]
+        held = [*map(weakref.ref, (loaded, program._variants.root.runners[0]._code._engine))]
         del program, loaded
         for _ in range(3):  # an interned object's key holds its parts until it has gone
             gc.collect()

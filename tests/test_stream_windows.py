@@ -155,7 +155,7 @@ def test_a_flag_chooses_the_branch_that_streams():
 
 def test_programs_come_from_the_disk_cache(monkeypatch):
     first, data = stream_of([node("Conv", "x w", pads=[1, 1])], {"w": normal(2, 2, 3)})
-    monkeypatch.setattr("convflow.frontend.step_compiler.compile_steps", None)
+    monkeypatch.setattr("convflow.frontend.streaming.step_compiler.compile_steps", None)
     second, x = cf.stream(cf.load(data), {"x": -1}), normal(1, 2, 9)
     assert second.lookahead == 1
     assert_same(joined(second, pushed(second, x, [2]))["y"], joined(first, pushed(first, x, [9]))["y"])

@@ -32,8 +32,8 @@ from convflow.frontend.program import Program as Program
 from convflow.frontend.program import compilations as compilations
 from convflow.frontend.program import compile as compile
 from convflow.frontend.saving import save as save
-from convflow.frontend.stream_base import Stream as Stream
-from convflow.frontend.streams import stream as stream
+from convflow.frontend.streaming.base import Stream as Stream
+from convflow.frontend.streaming.opening import stream as stream
 from convflow.frontend.structured import cond as cond
 from convflow.frontend.structured import while_loop as while_loop
 from convflow.frontend.switching import Switch as Switch

@@ -12,8 +12,7 @@ class OnGpu:
     def __init__(self, build, *examples, symbolic=True):
         options = check_options(device="cuda")
         self.executable = compile_region(build_region(build, *examples, symbolic=symbolic), options.code)
-        self._runner = GpuRunner(self.executable, 1)
-        self._runner.move_to(options.gpu)
+        self._runner = GpuRunner(self.executable, options.gpu)
 
     def __call__(self, *arrays):
         return self._runner.run(list(arrays), seed=0)

@@ -6,6 +6,7 @@ from typing import Any
 from convflow.errors import ShapeError
 from convflow.frontend.graph import Graph
 from convflow.frontend.options import check_options
+from convflow.frontend.request import Request
 from convflow.frontend.variants import Variants
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import Node, Origin, Region, SourceGraph, TensorInfo, Value
@@ -60,7 +61,7 @@ def prepare(
     source = SourceGraph(Region([*declared], [node], [*node.outputs]), {}, declared)
     graph = Graph._of_file(cache.key_of(op_type, op, infos, result_count), source)
     try:
-        return Variants(graph, None, None, check_options(_threads))
+        return Variants(Request(graph, None, None, check_options(_threads)))
     except ShapeError:
         if not set(fixed).issuperset(everything := range(len(arrays))):
             # Fail again with this call's own shapes, so that the message shows numbers.

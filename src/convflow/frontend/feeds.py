@@ -1,6 +1,5 @@
 """From what users pass in to arrays that generated code may read."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from convflow.frontend import dlpack
 from convflow.host.containers import Tensors
 from convflow.ir.dtypes import FLOAT32, FLOAT64, STRING, Array, DType, is_float
 from convflow.ir.graph import TensorInfo
+from convflow.stopping import paced
 
 
 def as_array(data: Any, what: str) -> Array:
@@ -101,7 +101,7 @@ def _strings(array: Array, name: str) -> Array:
     if not all(isinstance(item, str | bytes) for item in items):
         raise InputError(f"input {name!r} must be all numbers or all strings, but holds other objects")
     # Bytes that are no text, such as an image file's, survive as escapes.
-    texts = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in items]
+    texts = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in paced(items)]
     return np.array(texts, STRING).reshape(array.shape)
 
 
@@ -114,10 +114,10 @@ def _converted(array: Array, dtype: DType, name: str, literal: bool) -> Array:
         return array.astype(dtype)
     if array.dtype.kind not in "biu" and not is_float(array.dtype.newbyteorder("=")):
         raise InputError(f"input {name!r} must be numbers of type {dtype}, but is of type {array.dtype}")
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-        unchanged = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
+        real = converted.real if dtype.kind == "c" else converted
+        unchanged = (real.astype(array.dtype) == array) & ((real < 0) == (array < 0))
         if (literal and is_float(dtype)) or np.all(unchanged | ((converted != converted) & (array != array))):
             return converted
     raise InputError(

@@ -1,6 +1,8 @@
-"""The options of `cf.compile`, checked."""
+"""The options of `cf.compile` and of a run, checked."""
 
 import numbers
+import os
+import random
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -79,3 +81,16 @@ def _bytes_in(limit: int | str | None) -> int | None:
     if match is None:
         raise InputError(f"memory_limit must be a number of bytes or text such as '256MB', but is {limit!r}")
     return int(float(match[1]) * _UNITS[match[2]])
+
+
+_fresh_seeds = random.Random()  # cheaper than asking the system on every run
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_fresh_seeds.seed)
+
+
+def checked_seed(seed: int | None) -> int:
+    if seed is None:
+        return _fresh_seeds.getrandbits(63)
+    if not isinstance(seed, numbers.Integral):
+        raise InputError(f"seed must be an integer or None, but is {seed!r}")
+    return (int(seed) + 2**63) % 2**64 - 2**63

@@ -27,31 +27,35 @@ from convflow.transforms.specialize import Cut
 
 lock = ExclusiveWork()
 """Held while graphs are built: sizes and expressions are interned in shared tables."""
+_is_compiling = False
 
 
 @contextmanager
-def _compiling() -> Iterator[None]:
+def compiling() -> Iterator[None]:
     """Nearly all that the compiler allocates lives to its end, so collecting meanwhile would only take time."""
+    global _is_compiling
     with lock, within_means("compile"):
-        collecting = gc.isenabled()
+        collecting, is_outermost, _is_compiling = gc.isenabled(), not _is_compiling, True
         gc.disable()
         try:
             yield
         finally:
             if collecting:
                 gc.enable()
+            if is_outermost:
+                _is_compiling = False
                 sizes.forget_answers()
 
 
 def compile_cut(cut: Cut, facts: Facts, options: CodeOptions) -> tuple[Executable, list[TensorInfo]]:
     """The program and what is known of its outputs, which are left unnamed."""
-    with _compiling():
+    with compiling():
         region = cut.specialize(facts)
-        outputs = [*map(_described, region.outputs[: len(cut.outputs)])]
+        outputs = [*map(described, region.outputs[: len(cut.outputs)])]
         return compile_region(region, options), [*map(_as_container, outputs)]
 
 
-def _described(value: Value) -> TensorInfo:
+def described(value: Value) -> TensorInfo:
     shape = tuple(str(size) if isinstance(size, Size) else size for size in value.shape)
     return TensorInfo("", value.dtype, None if isinstance(value.op, OpenRank) else shape)
 
@@ -63,7 +67,7 @@ def _as_container(info: TensorInfo) -> TensorInfo:
 
 
 def compile_region(region: Region, options: CodeOptions) -> Executable:
-    with _compiling():
+    with compiling():
         plan = plan_region(region, options)
         if options.gpu:
             from convflow.codegen.cuda.assembler import assemble_for_gpu
@@ -73,7 +77,7 @@ def compile_region(region: Region, options: CodeOptions) -> Executable:
 
 
 def plan_region(region: Region, options: CodeOptions) -> Plan:
-    with _compiling():
+    with compiling():
         debug.show("graph", "typed graph", lambda: format_region(region))
         fold_channel_scales(region)
         lowered = rebuild(region, lowering_rules(options, region))

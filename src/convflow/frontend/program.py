@@ -1,29 +1,27 @@
 """`cf.compile`, and the programs that it returns."""
 
 import numbers
-import os
-import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.frontend.chunking import Chunker
 from convflow.frontend.feeds import feeder
 from convflow.frontend.graph import Graph
-from convflow.frontend.options import Options, check_options
+from convflow.frontend.naming import Tensors, checked_request, tensor_name
+from convflow.frontend.options import Options, check_options, checked_seed
 from convflow.frontend.outputs import Symbolic
-from convflow.frontend.variable import Variable
+from convflow.frontend.request import Request
+from convflow.frontend.streaming.chunking import Chunker
 from convflow.frontend.variants import Variants
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import TensorInfo
 from convflow.locks import cached_property
 from convflow.runtime import stateful
-
-Tensors = str | Symbolic | Iterable[str | Symbolic]
+from convflow.stopping import Timeout
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,11 @@ class ProfileRow:
 class Program:
     """A compiled graph; get one from `cf.compile`. Many threads may run it at once."""
 
-    def __init__(self, variants: Variants) -> None:
-        self._variants = variants
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._variants = variants = Variants(request)
         self._inputs = variants.root.inputs
-        self._feeders = [(info.name, _feeder(info, variants._options)) for info in self._inputs]
+        self._feeders = [(info.name, _feeder(info, request.options)) for info in self._inputs]
         self._output_names = [info.name for info in variants.root.outputs]
         self._input_names = {info.name for info in self._inputs}
         # Port 0 of an operation goes by the operation's name too. Spare feeds join these once they are checked.
@@ -63,13 +62,13 @@ class Program:
 
     def __reduce__(self) -> Any:
         """The graph, the options and the variables' values travel. It is compiled for the machine where it lands."""
-        variants, outputs = self._variants, self._variants._output_names
-        graph = variants._graph
+        request, variables = self._request, self._variants.variables
+        graph, outputs = request.graph, request.outputs
         if graph._digest is None and self._output_names != [value.name for value in graph._source.region.outputs]:
             outputs = self._output_names  # operations may have been added since
-        with stateful.holding(variants.variables):
-            values = [state.value for state in variants.variables]
-        return _landed, (graph, variants._input_names, outputs, variants._options, values)
+        with stateful.holding(variables):
+            values = [state.value for state in variables]
+        return _landed, (graph, request.inputs, outputs, request.options, values)
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -88,11 +87,12 @@ class Program:
         On a GPU, if any input lies there already, the results stay there too.
         """
         if timeout is not None:
-            _check_timeout(timeout)
+            with _timeout(timeout):
+                return self.run(inputs, seed)
         if (serving := self._serving(inputs)) is not self:
-            return serving.run(inputs, seed, timeout)
+            return serving.run(inputs, seed)
         arrays = self._arrays(inputs)
-        results = self._variants.runner_for(arrays).run(arrays, _seed(seed), timeout)
+        results = self._variants.runner_for(arrays).run(arrays, checked_seed(seed))
         return dict(zip(self._output_names, results, strict=True))
 
     def chunks(
@@ -102,11 +102,10 @@ class Program:
 
         Each is made when it is asked for, and `timeout` counts only that time. If nothing streams, there is one piece.
         """
-        if timeout is not None:
-            _check_timeout(timeout)
+        watch = None if timeout is None else _timeout(timeout)
         if (serving := self._serving(inputs)) is not self:
             return serving.chunks(inputs, seed, timeout)
-        return self._chunker.chunks(self._arrays(inputs), _seed(seed), timeout)
+        return self._chunker.chunks(self._arrays(inputs), checked_seed(seed), watch)
 
     @property
     def output_axes(self) -> dict[str, int]:
@@ -124,7 +123,7 @@ class Program:
         """
         if (serving := self._serving(inputs)) is not self:
             return serving.profile(inputs, seed)
-        arrays, chosen = self._arrays(inputs), _seed(seed)
+        arrays, chosen = self._arrays(inputs), checked_seed(seed)
         runner = self._variants.runner_for(arrays)
         launches = runner.launches
         timings = np.zeros((len(launches) + 1, 3), np.int64)
@@ -145,9 +144,9 @@ class Program:
         if not isinstance(inputs, dict | Mapping) or self._meant.keys() >= inputs.keys():
             return self
         others = (key for key in inputs if isinstance(key, str) and key not in self._meant)
-        names = tuple(sorted(filter(self._variants.overrides, others)))
+        names = tuple(sorted(filter(self._request.overrides, others)))
         if names and names not in self._overriding:
-            self._overriding[names] = Program(self._variants.also_taking(names))
+            self._overriding[names] = Program(self._request.also_taking(names))
         return self._overriding[names] if names else self
 
     def _arrays(self, inputs: Mapping[Any, Any] | None) -> list[Array]:
@@ -171,23 +170,39 @@ class Program:
         renamed = {}
         for key, data in inputs.items():
             if key not in self._meant:
-                name = _name(key, self._variants._graph, "inputs") if isinstance(key, Symbolic) else str(key)
+                name = tensor_name(key, self._request.graph, "inputs") if isinstance(key, Symbolic) else str(key)
                 if name not in self._meant:
-                    name = self._variants.input_meant_by(name)
+                    name = self._input_meant_by(name)
                 self._meant[key] = self._meant.get(name, name)
             if self._meant[key] in renamed:
                 raise InputError(f"the input {self._meant[key]!r} is fed twice, under two of its names; drop one")
             renamed[self._meant[key]] = data
         return renamed
 
+    def _input_meant_by(self, name: str) -> str:
+        """An input may have other names. A tensor that the outputs do not need may be fed too, to no effect."""
+        takes = f"the program takes {', '.join(repr(info.name) for info in self._inputs) or 'no inputs'}"
+        try:
+            value = self._request.graph._tensor(name)
+        except InputError:
+            raise InputError(f"there is no input named {name!r}; {takes}") from None
+        cut = self._request.cut
+        if own := next((own for own, fed in cut.feeds.items() if fed is value), None):
+            return own
+        if value in cut.used:
+            raise InputError(
+                f"{name!r} is not an input ({takes}); to feed it, name it in cf.compile(..., inputs=[...])"
+            )
+        return name
+
 
 def _landed(
     graph: Graph, inputs: list[str] | None, outputs: list[str] | None, options: Options, values: list[Array]
 ) -> Program:
-    variants = Variants(graph, inputs, outputs, options)
-    for state, value in zip(variants.variables, values, strict=True):
+    program = Program(Request(graph, inputs, outputs, options))
+    for state, value in zip(program._variants.variables, values, strict=True):
         state.value = value
-    return Program(variants)
+    return program
 
 
 def _feeder(info: TensorInfo, options: Options) -> Callable[[Any], Array]:
@@ -198,40 +213,10 @@ def _feeder(info: TensorInfo, options: Options) -> Callable[[Any], Array]:
     return gpu_feeder(info, options.gpu)
 
 
-_fresh_seeds = random.Random()  # cheaper than asking the system on every run
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_fresh_seeds.seed)
-
-
-def _check_timeout(timeout: object) -> None:
-    if not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
-        raise InputError(f"timeout must be a positive number of seconds, or None, but is {timeout!r}")
-
-
-def _seed(seed: int | None) -> int:
-    if seed is None:
-        return _fresh_seeds.getrandbits(63)
-    if not isinstance(seed, numbers.Integral):
-        raise InputError(f"seed must be an integer or None, but is {seed!r}")
-    return (int(seed) + 2**63) % 2**64 - 2**63
-
-
-def _name(tensor: object, graph: Graph, argument: str) -> str:
-    if isinstance(tensor, Symbolic):
-        output = tensor._reference(graph) if isinstance(tensor, Variable) else tensor._as_output()
-        graph._require_visible(output, argument)
-        return output.name
-    if not isinstance(tensor, str):
-        raise InputError(f"{argument} must be names of tensors, or Outputs, but has {tensor!r}")
-    return tensor
-
-
-def tensor_names(tensors: Tensors | None, graph: Graph, argument: str) -> list[str] | None:
-    if tensors is None:
-        return None
-    several = isinstance(tensors, Iterable) and not isinstance(tensors, str | Symbolic)
-    listed: Any = tensors if several else [tensors]
-    return list(dict.fromkeys(_name(tensor, graph, argument) for tensor in listed))
+def _timeout(seconds: float) -> Timeout:
+    if not (isinstance(seconds, float | int | numbers.Real) and seconds > 0):  # the abstract class alone is slow
+        raise InputError(f"timeout must be a positive number of seconds, or None, but is {seconds!r}")
+    return Timeout(seconds)
 
 
 def compile(
@@ -246,13 +231,8 @@ def compile(
     inputs: Tensors | None = None,
 ) -> Program:
     """Compile what `outputs` need (by default the model's own) from the tensors named in `inputs`."""
-    if not isinstance(graph, Graph):
-        raise InputError(f"cf.compile takes a Graph, not {type(graph).__name__}; open a model with cf.load first")
     options = check_options(threads, precision, device, memory_limit, winograd)
-    output_names = tensor_names(outputs, graph, "outputs")
-    if output_names == []:
-        raise InputError("outputs is empty; name at least one tensor, or leave it out")
-    return Program(Variants(graph, tensor_names(inputs, graph, "inputs"), output_names, options))
+    return Program(checked_request("cf.compile", graph, inputs, outputs, options))
 
 
 def compilations() -> int:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 from convflow.errors import Error, InputError, UnsupportedError
 from convflow.frontend.feeds import feed
 from convflow.frontend.graph import Graph
-from convflow.frontend.program import Tensors, compile, tensor_names
+from convflow.frontend.naming import Tensors, tensor_names
+from convflow.frontend.program import compile
 from convflow.ir.dtypes import BOOL, FLOAT32, STRING, Array
 from convflow.ir.graph import Region, TensorInfo, Value
 from convflow.ir.variants import Fact, Facts, FactsNeeded

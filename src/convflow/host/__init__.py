@@ -1,7 +1,7 @@
 """The closed list of work that is left to NumPy at run time. Everything else runs on generated kernels.
 
 A host function takes its operands by position and JSON attributes by keyword, and returns one result or a tuple.
-Operands are borrowed: a function that keeps one must copy it.
+Operands are borrowed: a function that keeps one must copy it. One that may take long calls `pause` between steps.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -40,7 +40,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "suppress_across_classes": detection.across_classes,
     "unique": numeric.unique,
     "determinant": numeric.determinant,
-    "decode_image": numeric.decode_image,
+    "decode_image": media.decode_image,
     "decode_frames": media.decode_frames,
     "decode_wav": media.decode_wav,
 }

@@ -4,6 +4,7 @@ import numpy as np
 
 from convflow.errors import InputError
 from convflow.ir.dtypes import BOOL, STRING, Array, DType, dtype_named, is_integer, is_narrow_float
+from convflow.stopping import paced
 
 _E8M0 = "float8_e8m0fnu"
 _E8M0_BIAS = 127
@@ -46,13 +47,13 @@ def _parsed(x: Array, dtype: DType) -> Array:
         except ValueError:
             raise InputError(f"the string {text!r} is not a number") from None
 
-    return np.array([*map(number, x.flat)], dtype if is_integer(dtype) else np.float64).reshape(x.shape)
+    return np.array([*map(number, paced(x.flat))], dtype if is_integer(dtype) else np.float64).reshape(x.shape)
 
 
 def _written(x: Array) -> Array:
     if x.dtype == BOOL or is_integer(x.dtype):
-        texts = [str(int(number)) for number in x.flat]
+        texts = [str(int(number)) for number in paced(x.flat)]
     else:
         special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
-        texts = [special.get(text := f"{float(number):.8g}", text) for number in x.flat]
+        texts = [special.get(text := f"{float(number):.8g}", text) for number in paced(x.flat)]
     return np.array(texts, STRING).reshape(x.shape)

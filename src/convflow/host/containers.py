@@ -7,6 +7,7 @@ import numpy as np
 
 from convflow.errors import IndexRangeError, InputError
 from convflow.ir.dtypes import Array
+from convflow.stopping import paced
 
 
 class Tensors:
@@ -44,7 +45,7 @@ def _index(sequence: Tensors, position: Array, past_end: int = 0) -> int:
 
 
 def construct(*tensors: Array) -> Tensors:
-    return Tensors([tensor.copy() for tensor in tensors])
+    return Tensors([tensor.copy() for tensor in paced(tensors)])
 
 
 def split(x: Array, each: Array, *, axis: int, keep_axis: bool) -> Tensors:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.host.pausing import pause
 from convflow.ir.dtypes import Array
+from convflow.stopping import pause
 
 _BLOCK = 128  # candidates that are compared with each other in one go
 

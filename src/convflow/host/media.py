@@ -1,4 +1,4 @@
-"""Decoding the files that a graph is fed as strings."""
+"""Decoding the files that a graph is fed."""
 
 import io
 import wave
@@ -7,12 +7,28 @@ import numpy as np
 
 from convflow.errors import InputError
 from convflow.ir.dtypes import Array
+from convflow.stopping import paced
 
+_IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 def _file(contents: Array) -> io.BytesIO:
     return io.BytesIO(contents.item().encode(errors="surrogateescape"))
+
+
+def decode_image(data: Array, *, pixel_format: str) -> Array:
+    """As [height, width, channels]; empty if the bytes are no image, as ONNX specifies."""
+    from PIL import Image
+
+    grey = pixel_format == "Grayscale"
+    try:
+        with Image.open(io.BytesIO(data.tobytes()), formats=_IMAGE_FORMATS) as image:
+            narrow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode[0] == "I" else image
+            pixels = np.asarray(narrow.convert("L" if grey else "RGB"))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return np.zeros((0, 0, 1 if grey else 3), np.uint8)
+    return pixels[..., None] if grey else pixels[..., :: -1 if pixel_format == "BGR" else 1]
 
 
 def decode_frames(contents: Array, *, channels: int, bits: int, shrink: int, animated: bool) -> Array:
@@ -28,7 +44,7 @@ def decode_frames(contents: Array, *, channels: int, bits: int, shrink: int, ani
             # A JPEG's own luminance is its grey, with no detour through RGB.
             image.draft(_MODES[channels], (max(image.width // shrink, 1), max(image.height // shrink, 1)))
             frames = []
-            for frame in ImageSequence.Iterator(image) if animated and image.format == "GIF" else [image]:
+            for frame in paced(ImageSequence.Iterator(image)) if animated and image.format == "GIF" else [image]:
                 if frame.mode[0] == "I":
                     pixels = np.full((frame.height, frame.width, channels), 65535, np.uint16)
                     pixels[..., : 1 if channels < 3 else 3] = np.asarray(frame)[..., None]

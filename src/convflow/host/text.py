@@ -1,12 +1,17 @@
 """Strings, and the operators on text. A tensor of strings is an object array of `str`."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from convflow.host.pausing import pause
-from convflow.ir.dtypes import STRING, Array
+from convflow.ir.dtypes import BOOL, STRING, Array
+from convflow.stopping import paced, pause
+
+
+def _each(function: Callable[[Any], Any], x: Array, dtype: Any = STRING) -> Array:
+    return np.array([*map(function, paced(x.ravel().tolist()))], dtype).reshape(x.shape)
 
 
 def strings(*, items: Sequence[str], shape: Sequence[int]) -> Array:
@@ -14,14 +19,15 @@ def strings(*, items: Sequence[str], shape: Sequence[int]) -> Array:
 
 
 def concat(a: Array, b: Array) -> Array:
-    return np.asarray(np.add(a, b), STRING)
+    pairs = np.broadcast(a, b)
+    return np.array([left + right for left, right in paced(pairs)], STRING).reshape(pairs.shape)
 
 
 def split(x: Array, *, delimiter: str, limit: int) -> tuple[Array, Array]:
     """The pieces, padded with empty strings, and their counts. Without a delimiter, runs of spaces separate."""
-    rows = [_pieces(text, delimiter, limit) for text in x.flat]
+    rows = [_pieces(text, delimiter, limit) for text in paced(x.flat)]
     width = max(map(len, rows), default=0)
-    padded = np.array([row + [""] * (width - len(row)) for row in rows], STRING).reshape(*x.shape, width)
+    padded = np.array([row + [""] * (width - len(row)) for row in paced(rows)], STRING).reshape(*x.shape, width)
     return padded, np.array([*map(len, rows)], np.int64).reshape(x.shape)
 
 
@@ -36,12 +42,13 @@ def normalize(x: Array, *, case: str, case_sensitive: bool, stopwords: Sequence[
     fold = str if case_sensitive else str.lower
     change = str.lower if case == "LOWER" else str.upper if case == "UPPER" else str
     dropped = {fold(word) for word in stopwords}
-    kept = [change(word) for word in x.flat if fold(word) not in dropped]
+    kept = [change(word) for word in paced(x.flat) if fold(word) not in dropped]
     return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
 
 
 def join(rows: Array, *, separator: str) -> Array:
-    return np.array([separator.join(rows[at]) for at in np.ndindex(rows.shape[:-1])], STRING).reshape(rows.shape[:-1])
+    joined = [separator.join(rows[at]) for at in paced(np.ndindex(rows.shape[:-1]))]
+    return np.array(joined, STRING).reshape(rows.shape[:-1])
 
 
 def _encoded(text: str) -> bytes:
@@ -51,23 +58,23 @@ def _encoded(text: str) -> bytes:
 def change(x: Array, *, method: str, ascii_only: bool) -> Array:
     """By the method of `str` that has this name: lower, upper or strip."""
     if not ascii_only:
-        return np.array([getattr(text, method)() for text in x.flat], STRING).reshape(x.shape)
-    changed = [getattr(_encoded(text), method)().decode(errors="surrogateescape") for text in x.flat]
-    return np.array(changed, STRING).reshape(x.shape)
+        return _each(getattr(str, method), x)
+    return _each(lambda text: getattr(_encoded(text), method)().decode(errors="surrogateescape"), x)
 
 
 def length(x: Array, *, in_bytes: bool) -> Array:
-    return np.array([len(_encoded(text) if in_bytes else text) for text in x.flat], np.int32).reshape(x.shape)
+    return _each(lambda text: len(_encoded(text) if in_bytes else text), x, np.int32)
 
 
 def formatted(x: Array, *, form: str) -> Array:
-    return np.array([form % item for item in x.ravel().tolist()], STRING).reshape(x.shape)
+    return _each(lambda item: form % item, x)
 
 
 def fill_template(*tensors: Array, pieces: Sequence[str], edge: int) -> Array:
     """Tensors go between the pieces, with only `edge` elements at each end of an axis unless that is negative."""
 
     def written(x: Array, depth: int) -> str:
+        pause()
         if x.ndim:
             is_cut = 0 <= edge < len(x) / 2
             places = [*range(edge), None, *range(len(x) - edge, len(x))] if is_cut else [*range(len(x))]
@@ -84,9 +91,23 @@ def fill_template(*tensors: Array, pieces: Sequence[str], edge: int) -> Array:
     return np.array(pieces[0] + "".join(filled), STRING)
 
 
+@lru_cache(maxsize=64)
+def compiled_pattern(pattern: str) -> Any:
+    """By RE2, as ONNX and TensorFlow specify. It never backtracks, so a match takes time linear in its string."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    try:
+        return re2.compile(_encoded(pattern), options)
+    except re2.error as error:
+        reason = error.args[0]
+        raise ValueError(reason.decode(errors="replace") if isinstance(reason, bytes) else reason) from None
+
+
 def full_match(x: Array, *, pattern: str) -> Array:
-    compiled = re.compile(pattern, re.ASCII)  # as in RE2, \w, \d and \s stand for ASCII characters
-    return np.array([compiled.fullmatch(text) is not None for text in x.flat], bool).reshape(x.shape)
+    compiled = compiled_pattern(pattern)
+    return _each(lambda text: compiled.fullmatch(_encoded(text)) is not None, x, BOOL)
 
 
 def count_ngrams(
@@ -100,7 +121,7 @@ def count_ngrams(
         for length in lengths:
             for step in range(1, min(max_skip + 1, len(words)) + 1 if length > 1 else 2):
                 pause()
-                for ngram in zip(*(words[place * step :] for place in range(length)), strict=False):
+                for ngram in paced(zip(*(words[place * step :] for place in range(length)), strict=False)):
                     if ngram in column_of:
                         found[column_of[ngram]] += 1
     return counts

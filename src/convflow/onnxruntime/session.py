@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from convflow.onnxruntime.environment import CPU_PROVIDER, CUDA_PROVIDER, Provid
 from convflow.onnxruntime.exceptions import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, translated
 from convflow.onnxruntime.options import RunOptions, SessionOptions
 from convflow.onnxruntime.values import OrtValue, contents
-from convflow.runtime.runner import on_pause
+from convflow.stopping import Watch, pause
 
 Names = Sequence[str] | None
 
@@ -92,20 +91,20 @@ class InferenceSession:
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """The outputs named, or all of them for None."""
-        program, watch = self._program, None
+        program = self._program
         if run_options is not None or self._replacements or not self._input_names.issuperset(input_feed):
             program = self._choose_program(output_names, input_feed, run_options)
             input_feed = {**self._replacements, **input_feed}
-        if run_options is not None:
-            _stop_if_asked(run_options)
-            watch = on_pause.set(partial(_stop_if_asked, run_options))
+        seed = self._seeds.getrandbits(63) if self._seeds else None
         try:
-            results = program.run(input_feed, self._seeds.getrandbits(63) if self._seeds else None)
+            if run_options is None:
+                results = program.run(input_feed, seed)
+            else:
+                with _TerminateFlag(run_options):
+                    pause()
+                    results = program.run(input_feed, seed)
         except Error as error:
             raise translated(error, Fail if isinstance(error, Fail) else InvalidArgument) from None
-        finally:
-            if watch:
-                on_pause.reset(watch)
         try:
             return [results[name] for name in output_names or self._output_names]
         except KeyError:
@@ -195,9 +194,15 @@ class InferenceSession:
         return ""
 
 
-def _stop_if_asked(options: RunOptions) -> None:
-    if options.terminate:
-        raise Fail("the run was stopped, because the terminate flag of its RunOptions is set")
+class _TerminateFlag(Watch):
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+
+    def is_due(self) -> bool:
+        return bool(self._options.terminate)
+
+    def error(self) -> Exception:
+        return Fail("the run was stopped, because the terminate flag of its RunOptions is set")
 
 
 def _write_model(path: Path, data: bytes) -> None:

@@ -19,6 +19,7 @@ from convflow.ir.dtypes import Array, DType, compact
 from convflow.ir.graph import Check, Node, Op, Origin, Region, TensorType, Value
 from convflow.ir.sizes import Dim, Size, Symbol
 from convflow.ops.base import Primitive
+from convflow.stopping import pause
 
 Rule = Callable[..., Value | None]
 """Given an operator and its inputs, builds a replacement, or returns None."""
@@ -127,6 +128,7 @@ class Builder:
         return result
 
     def _build(self, op: Primitive, inputs: tuple[Value, ...]) -> Value:
+        pause()
         result_type = op.infer(*inputs)
         self._check_size(result_type)
         folded = self._fold(op, inputs, result_type)

@@ -1,9 +1,7 @@
 """Operators on strings, which run on the host."""
 
-import re
-import warnings
-
 from convflow.errors import UnsupportedError
+from convflow.host.text import compiled_pattern
 from convflow.ir.dtypes import BOOL, STRING
 from convflow.ir.graph import Value
 from convflow.ops import views
@@ -25,9 +23,7 @@ def concat(a: Value, b: Value) -> Value:
 def full_match(x: Value, pattern: str) -> Value:
     require_strings(x)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")  # Python only warns of [[:alpha:]], and reads it otherwise than RE2
-            re.compile(pattern, re.ASCII)
-    except (re.error, ValueError, FutureWarning) as error:
-        raise refuse(f"Python's `re` cannot read the pattern {pattern!r}: {error}", kind=UnsupportedError) from None
+        compiled_pattern(pattern)
+    except ValueError as error:
+        raise refuse(f"the pattern {pattern!r} is not in RE2's syntax: {error}", kind=UnsupportedError) from None
     return host_call("regex_full_match", [x], BOOL, x.shape, pattern=pattern)

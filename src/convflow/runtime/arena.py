@@ -49,6 +49,8 @@ def allocate(size: int) -> Array:
 
 
 class Arena:
+    """A slot is two registers: the address of its block, then the block's size. Results do not count to `limit`."""
+
     def __init__(self, registers: Array, argument_words: int, output_slots: frozenset[int], limit: int | None) -> None:
         self.registers = (ctypes.c_int64 * len(registers)).from_buffer_copy(registers.data)
         self.arguments = (ctypes.c_int64 * argument_words)()

@@ -12,8 +12,9 @@ import stat
 import struct
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,26 @@ import platformdirs
 from convflow.files import atomic_write
 from convflow.ir.dtypes import Array
 from convflow.ir.executable import ALIGNMENT, Executable, HostCallInfo, InputPort, LaunchInfo, Message, OutputPort
+from convflow.runtime.arena import allocate
 
 MAX_BYTES, MAX_ENTRIES = 4 << 30, 20_000
 _MAPPED_BYTES = 1 << 20  # a map holds a file descriptor, of which a process has few
 _ABANDONED_SECONDS = 600
 _BYTES_BETWEEN_TRIMS, _ENTRIES_BETWEEN_TRIMS = 1 << 20, 256
 _untrimmed: dict[Path, int] = {}  # by folder, what this process has written since it last looked
-_PREFIX = struct.Struct("<IQ")
+_PREFIX = struct.Struct("<IQ")  # the checksum of the key and of all that follows it, and the header's length
+_CHECKSUM = struct.Struct("<I")
 _SUFFIX = ".entry"
+_RECORDS: dict[str, type] = {
+    "inputs": InputPort,
+    "outputs": OutputPort,
+    "messages": Message,
+    "launches": LaunchInfo,
+    "host_calls": HostCallInfo,
+}
+
+Entry = tuple[Any, list[Array]]
+"""A header that JSON can hold, and blobs."""
 
 
 def directory() -> Path:
@@ -52,7 +65,7 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(repr((_version(), parts)).encode()).hexdigest()
 
 
-def read(key: str) -> tuple[Any, list[Array]] | None:
+def read(key: str) -> Entry | None:
     path = directory() / f"{key}{_SUFFIX}"
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
@@ -60,15 +73,14 @@ def read(key: str) -> tuple[Any, list[Array]] | None:
             if status.st_uid != os.geteuid() or status.st_mode & 0o022 or not stat.S_ISREG(status.st_mode):
                 return None  # it holds machine code, so trust only what nobody else could have written
             if status.st_size < _MAPPED_BYTES:
-                data = np.empty(status.st_size + ALIGNMENT, np.uint8)
-                data = data[-data.ctypes.data % ALIGNMENT :][: status.st_size]
+                data = allocate(status.st_size)
                 file.readinto(data.data)
             else:
                 data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
             checksum, length = _PREFIX.unpack_from(data.data)
             # Read rather than through the map, so that weights which no run touches take no memory.
             found, chunk = zlib.crc32(key.encode()), memoryview(bytearray(1 << 18))
-            file.seek(4)
+            file.seek(_CHECKSUM.size)
             while count := file.readinto(chunk):
                 found = zlib.crc32(chunk[:count], found)
         if found != checksum:
@@ -89,7 +101,7 @@ def read(key: str) -> tuple[Any, list[Array]] | None:
 
 def write(key: str, header: Any, blobs: Sequence[Array] = ()) -> None:
     text = json.dumps([header, [blob.nbytes for blob in blobs]]).encode()
-    pieces: list[bytes | memoryview] = [_PREFIX.pack(0, len(text))[4:], text]
+    pieces: list[bytes | memoryview] = [_PREFIX.pack(0, len(text))[_CHECKSUM.size :], text]
     offset = _PREFIX.size + len(text)
     for blob in blobs:
         pieces += [bytes(-offset % ALIGNMENT), blob.data]
@@ -105,13 +117,16 @@ def write(key: str, header: Any, blobs: Sequence[Array] = ()) -> None:
         if folder not in _untrimmed:
             _make_private(folder)
         with atomic_write(folder / f"{key}{_SUFFIX}", mode=0o600) as file:
-            file.writelines([struct.pack("<I", checksum), *pieces])
-    # Listing the folder would outweigh writing a small entry. A process's first write always does.
-    written = _untrimmed.get(folder, _BYTES_BETWEEN_TRIMS) + max(offset, _BYTES_BETWEEN_TRIMS // _ENTRIES_BETWEEN_TRIMS)
-    _untrimmed[folder] = written if written < min(_BYTES_BETWEEN_TRIMS, MAX_BYTES // 16) else 0
-    if not _untrimmed[folder]:
-        with contextlib.suppress(OSError):
-            _trim()
+            file.writelines([_CHECKSUM.pack(checksum), *pieces])
+    _trim_if_due(folder, offset)
+
+
+def read_or_make(key: str, make: Callable[[], Entry]) -> Entry:
+    entry = read(key)
+    if entry is None:
+        entry = make()
+        write(key, *entry)
+    return entry
 
 
 def _make_private(folder: Path) -> None:
@@ -128,6 +143,17 @@ def entry_paths() -> list[Path]:
 
 def _partial_paths() -> list[Path]:
     return list(directory().glob("." + "[0-9a-f]" * 16 + ".partial"))
+
+
+def _trim_if_due(folder: Path, written: int) -> None:
+    """Listing the folder would outweigh writing a small entry, so only a process's first write always does."""
+    charged = max(written, _BYTES_BETWEEN_TRIMS // _ENTRIES_BETWEEN_TRIMS)
+    untrimmed = _untrimmed.get(folder, _BYTES_BETWEEN_TRIMS) + charged
+    is_due = untrimmed >= min(_BYTES_BETWEEN_TRIMS, MAX_BYTES // 16)
+    _untrimmed[folder] = 0 if is_due else untrimmed
+    if is_due:
+        with contextlib.suppress(OSError):
+            _trim()
 
 
 def _trim() -> None:
@@ -165,10 +191,11 @@ def unpack(header: dict[str, Any], blobs: list[Array]) -> Executable:
     return Executable(table.view(np.int64), registers.view(np.int64), constants, **fields)
 
 
-_RECORDS: dict[str, type] = {
-    "inputs": InputPort,
-    "outputs": OutputPort,
-    "messages": Message,
-    "launches": LaunchInfo,
-    "host_calls": HostCallInfo,
-}
+def pack_several(executables: Sequence[Executable]) -> Entry:
+    packed = [*map(pack, executables)]
+    return [(header, len(blobs)) for header, blobs in packed], [blob for _, blobs in packed for blob in blobs]
+
+
+def unpack_several(headers: Sequence[tuple[dict[str, Any], int]], blobs: list[Array]) -> list[Executable]:
+    remaining = iter(blobs)
+    return [unpack(header, [*islice(remaining, count)]) for header, count in headers]

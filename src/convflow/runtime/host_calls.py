@@ -14,6 +14,7 @@ from convflow.ir.dtypes import STRING, Array, DType, container_of, dtype_named, 
 from convflow.ir.executable import Executable
 from convflow.ir.graph import Origin
 from convflow.runtime.arena import Arena
+from convflow.stopping import paced
 
 
 class Heap:
@@ -39,13 +40,16 @@ class Heap:
         if container_of(dtype):
             return np.array(self._add(item), np.int64)
         array = np.asarray(item, dtype)
-        return np.array([*map(self._add, array.flat)], np.int64).reshape(array.shape) if dtype == STRING else array
+        return (
+            np.array([*map(self._add, paced(array.flat))], np.int64).reshape(array.shape) if dtype == STRING else array
+        )
 
     def loaded(self, array: Array, dtype: DType) -> Any:
         if container_of(dtype):
             return self._objects[array.item()]
         if dtype == STRING:
-            return np.array([self._objects[handle] for handle in array.ravel().tolist()], STRING).reshape(array.shape)
+            texts = [self._objects[handle] for handle in paced(array.ravel().tolist())]
+            return np.array(texts, STRING).reshape(array.shape)
         return array.view(dtype)
 
     def inputs(self, arrays: Sequence[Array]) -> list[Array]:
@@ -73,15 +77,10 @@ class HostCaller:
 
     def __call__(self, arena: Arena, heap: Heap, timings: Array | None) -> None:
         registers, started = arena.registers, time.perf_counter_ns()
-        operands = [
-            heap.loaded(
-                arena.read(
-                    registers[base] + registers[offset], storage_dtype(dtype), [registers[size] for size in sizes]
-                ),
-                dtype,
-            )
-            for dtype, base, offset, sizes in self._operands
-        ]
+        operands = []
+        for dtype, base, offset, sizes in self._operands:
+            address, shape = registers[base] + registers[offset], [registers[size] for size in sizes]
+            operands.append(heap.loaded(arena.read(address, storage_dtype(dtype), shape), dtype))
         results = host.call(self._call.function, operands, self._attributes, self._origin)
         for result, (dtype, slot, sizes) in zip(results, self._results, strict=True):
             array = heap.stored(result, dtype)

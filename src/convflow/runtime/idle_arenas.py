@@ -10,9 +10,9 @@ from convflow.ir.executable import Register
 from convflow.runtime.arena import Arena
 
 _LARGE_BYTES = 32 << 20  # a smaller arena is always kept
-_HUGE_BYTES = 128 << 20
-_SLACK = 4
-_MOST_PATIENCE = 256
+_HUGE_BYTES = 128 << 20  # a smaller one is kept at least until its next run
+_SLACK = 4  # by this factor, an arena is too large for a run
+_MOST_PATIENCE = 256  # runs in a row for which it may be too large
 _IDLE_SECONDS = 10.0
 _LARGEST = int(Register.LARGEST)
 

@@ -1,14 +1,11 @@
 """Runs a finished program, and serves the walker whenever it comes back."""
 
 import ctypes
-import time
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Sequence
+from typing import Protocol
 
 from convflow import errors
 from convflow.errors import Error, LimitError
-from convflow.host.pausing import on_host_pause
 from convflow.ir.dtypes import INT64, Array, dtype_named, is_handle
 from convflow.ir.executable import INSTRUCTION_WORDS, Argument, Executable, LaunchInfo, Opcode, Register, Status
 from convflow.runtime.arena import Arena
@@ -16,11 +13,12 @@ from convflow.runtime.host_calls import Heap, HostCaller
 from convflow.runtime.idle_arenas import IdleArenas
 from convflow.runtime.loader import NativeCode
 from convflow.runtime.threads import pool_address
+from convflow.stopping import pause
 
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 # Looking up a member of an enumeration is slow enough to show in the shortest runs.
 _COUNTER, _POOL, _SEED, _TIMINGS = map(int, (Register.COUNTER, Register.POOL, Register.SEED, Register.TIMINGS))
-_LARGEST, _NEEDS_HOST = int(Register.LARGEST), int(Status.NEEDS_HOST)
+_LARGEST = int(Register.LARGEST)
 
 
 def _address_of(array: Array) -> int:
@@ -31,29 +29,34 @@ def _address_of(array: Array) -> int:
         return array.ctypes.data
 
 
-on_pause: ContextVar[Callable[[], None]] = ContextVar("on_pause", default=lambda: None)
-"""Called whenever the walker comes back to Python. It may raise, to end the run."""
+def load_code(executable: Executable) -> NativeCode:
+    """All but the pool's worker, which outlives every program."""
+    return NativeCode(code for name, code in executable.objects.items() if name != executable.worker)
 
 
-def timed_out(timeout: float) -> LimitError:
-    return LimitError(f"the run took longer than its timeout of {timeout} seconds")
+class Runnable(Protocol):
+    """Any number of threads may call `run` at once."""
 
+    @property
+    def launches(self) -> list[LaunchInfo]:
+        """What the rows of `timings` stand for."""
 
-def pause(timeout: float | None, deadline: float) -> None:
-    on_pause.get()()
-    if timeout is not None and time.monotonic() > deadline:
-        raise timed_out(timeout)
+    def run(self, inputs: Sequence[Array], seed: int, timings: Array | None = None) -> list[Array]:
+        """The inputs must be dense and aligned, and of the types and fixed sizes that were compiled for.
+
+        Each launch adds its nanoseconds, its flops and 1 to its row of `timings`.
+        """
 
 
 class Runner:
-    """Any number of threads may call `run` at once; each gets an arena of its own."""
+    """The `Runnable` for one executable on the CPU. Each concurrent run has an arena of its own."""
 
     def __init__(
         self, executable: Executable, threads: int, memory_limit: int | None = None, code: NativeCode | None = None
     ) -> None:
         """`code` is the executable's objects, if they are loaded already."""
         self.executable, self._threads, self._memory_limit = executable, threads, memory_limit
-        self._code = code or NativeCode(code for name, code in executable.objects.items() if name != executable.worker)
+        self._code = code or load_code(executable)
         self._walk = _Walk(self._code.address(executable.walker))
         self._worker = executable.worker, executable.objects.get(executable.worker, b"")
         self._table = executable.table.ctypes.data
@@ -72,18 +75,14 @@ class Runner:
 
     @property
     def launches(self) -> list[LaunchInfo]:
-        """What the rows of `timings` stand for."""
         return self.executable.launches
 
-    def run(
-        self, inputs: Sequence[Array], seed: int, timeout: float | None = None, timings: Array | None = None
-    ) -> list[Array]:
-        """The inputs must be dense and aligned, and of the types and fixed sizes that were compiled for."""
+    def run(self, inputs: Sequence[Array], seed: int, timings: Array | None = None) -> list[Array]:
         try:
             arena = self._idle.pop()
         except IndexError:
             arena = self._new_arena(self._memory_limit)
-        results = self._run_in(arena, inputs, seed, timeout, timings)
+        results = self._run_in(arena, inputs, seed, timings)
         # An arena that an error left half way is dropped.
         self._idle.put(arena)
         return results
@@ -92,16 +91,7 @@ class Runner:
         output_slots = frozenset(port.slot for port in self.executable.outputs)
         return Arena(self._registers, self.executable.argument_words, output_slots, limit)
 
-    def _run_in(
-        self,
-        arena: Arena,
-        inputs: Sequence[Array],
-        seed: int,
-        timeout: float | None,
-        timings: Array | None,
-        started: float = 0,
-    ) -> list[Array]:
-        """The timeout counts from `started`, if that is given."""
+    def _run_in(self, arena: Arena, inputs: Sequence[Array], seed: int, timings: Array | None) -> list[Array]:
         registers, heap = arena.registers, Heap() if self._needs_heap else None
         if heap:
             inputs = heap.inputs(inputs)
@@ -112,17 +102,10 @@ class Runner:
         registers[_COUNTER], registers[_LARGEST], registers[_SEED] = 0, 0, seed
         registers[_POOL] = pool_address(self._threads, *self._worker)
         registers[_TIMINGS] = 0 if timings is None else timings.ctypes.data
-        deadline = 0 if timeout is None else (started or time.monotonic()) + timeout
         while status := self._walk(self._table, registers, arena.arguments):
-            if status == _NEEDS_HOST:
-                token = on_host_pause.set(partial(pause, timeout, deadline))
-                try:
-                    self._serve(Status.NEEDS_HOST, arena, heap, timings)
-                finally:
-                    on_host_pause.reset(token)
-            else:
-                self._serve(Status(status), arena, heap, timings)
-            pause(timeout, deadline)
+            self._serve(Status(status), arena, heap, timings)
+            pause()
+        # A negative size marks an axis that a result of open rank does not have.
         results = [
             arena.take(slot, dtype, [n for size in sizes if (n := registers[size]) >= 0])
             for slot, dtype, sizes in self._outputs
@@ -133,9 +116,9 @@ class Runner:
         registers, executable = arena.registers, self.executable
         opcode, a, b, c = executable.table[registers[_COUNTER] :][:INSTRUCTION_WORDS].tolist()
         if status is Status.NEEDS_MEMORY:
-            (arena.extend if opcode == Opcode.EXTEND else arena.grow)(
-                a, registers[b], f"node {executable.launches[c].name!r}" if c < len(executable.launches) else "a result"
-            )
+            purpose = f"node {executable.launches[c].name!r}" if c < len(executable.launches) else "a result"
+            enlarge = arena.extend if opcode == Opcode.EXTEND else arena.grow
+            enlarge(a, registers[b], purpose)
             registers[_COUNTER] += INSTRUCTION_WORDS
         elif status is Status.NEEDS_HOST and heap:
             self._host_calls[a](arena, heap, timings)

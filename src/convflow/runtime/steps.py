@@ -10,7 +10,7 @@ from convflow.errors import LimitError, StateOverflowError
 from convflow.ir.dtypes import Array
 from convflow.ir.steps import Cell
 from convflow.runtime.arena import allocate
-from convflow.runtime.runner import Runner
+from convflow.runtime.runner import Runnable
 
 _LEAST_BYTES = 1 << 20  # memory that is never touched costs nothing, and growing costs a step
 _MOVED, _USED_BYTES, _GIVEN = int(Cell.MOVED), int(Cell.USED_BYTES), slice(Cell.SPARE_BYTES + 1)
@@ -28,17 +28,17 @@ class _Block:
 class Stepper:
     """One signal's way through a step program. `fixed` are the results of its head."""
 
-    def __init__(self, runner: Runner, cells: int, fixed: Sequence[Array], seed: int) -> None:
+    def __init__(self, runner: Runnable, cells: int, fixed: Sequence[Array], seed: int) -> None:
         self._runner, self._fixed, self._seed = runner, list(fixed), seed
         self._cells: Array = np.zeros(cells, np.int64)
         self._current, self._spare = _Block(0), _Block(0)
 
-    def step(self, goal: int, pieces: Sequence[Array] = (), timeout: float | None = None) -> list[Array]:
+    def step(self, goal: int, pieces: Sequence[Array] = ()) -> list[Array]:
         """If it raises, nothing has changed."""
         while True:
             self._cells[_GIVEN] = goal, self._current.address, self._spare.address, self._spare.size
             try:
-                cells, *results = self._runner.run([self._cells, *self._fixed, *pieces], self._seed, timeout)
+                cells, *results = self._runner.run([self._cells, *self._fixed, *pieces], self._seed)
                 break
             except StateOverflowError as overflow:
                 self._spare = _Block(2 * int(str(overflow)))

@@ -13,8 +13,8 @@ from convflow.frontend.calls import as_output, scope_for
 from convflow.frontend.extents import Extent
 from convflow.frontend.feeds import feed
 from convflow.frontend.graph import Graph, is_building
+from convflow.frontend.naming import Tensors, tensor_names
 from convflow.frontend.outputs import Output, Symbolic
-from convflow.frontend.program import Tensors, tensor_names
 from convflow.frontend.switching import output_like
 from convflow.frontend.tracing import jit
 from convflow.frontend.training.weights import Weight, as_constants, with_arrays

@@ -1,6 +1,5 @@
 """Runs a finished program on a GPU: the walker queues launches, and this issues them."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,14 +8,14 @@ import numpy as np
 
 from convflow.errors import DeviceError, LimitError
 from convflow.ir.dtypes import INT64, Array
-from convflow.ir.executable import INSTRUCTION_WORDS, Opcode, Queued, Register, Status
+from convflow.ir.executable import INSTRUCTION_WORDS, Executable, Opcode, Queued, Register, Status
 from convflow.runtime.arena import Arena
 from convflow.runtime.cuda.arena import GpuArena
 from convflow.runtime.cuda.arrays import GpuArray, is_exchangeable, upload
 from convflow.runtime.cuda.gpus import Gpu
 from convflow.runtime.host_calls import Heap
-from convflow.runtime.runner import Runner, on_pause, timed_out
-from convflow.runtime.stateful import StatefulRunner
+from convflow.runtime.runner import Runner
+from convflow.stopping import pause
 
 _MOST_BLOCKS = 2**31 - 1
 _HEADER = int(Queued.FAULT)
@@ -25,42 +24,32 @@ _HEADER = int(Queued.FAULT)
 class GpuRunner(Runner):
     """Inputs may be `GpuArray`s. If any is, so are the results."""
 
-    _gpu: Gpu | None = None
-
-    def move_to(self, gpu: Gpu) -> None:
-        """Load the kernels and upload the weights, before any run."""
+    def __init__(self, executable: Executable, gpu: Gpu, host_results: int = 0) -> None:
+        """Loads the kernels and uploads the weights. The last `host_results` results always come to the host."""
         gpu.require_own_process()
         self._gpu = gpu
+        super().__init__(executable, threads=1)
         self._kernels = [gpu.kernel(name, ptx) for name, ptx in self.executable.ptx.items()]
         self._constants = upload(gpu, self.executable.constants, "the model's weights")
         self._registers[Register.CONSTANTS] = self._constants._address
         self._input_at = {port.address: number for number, port in enumerate(self.executable.inputs)}
-        self._may_stay = [*map(is_exchangeable, self._output_dtypes)]
+        may_stay = len(executable.outputs) - host_results
+        self._may_stay = [n < may_stay and is_exchangeable(dtype) for n, dtype in enumerate(self._output_dtypes)]
 
     def __del__(self) -> None:
-        if gpu := self._gpu:
-            vars(self).clear()
-            with suppress(Exception):  # as in a forked child, or while Python exits
-                gpu.require_own_process()
-                gpu.memory.trim()
+        with suppress(Exception):  # as in a forked child, or while Python exits
+            gpu = self._gpu
+            vars(self).clear()  # which frees its blocks
+            gpu.require_own_process()
+            gpu.memory.trim()
 
     def _new_arena(self, limit: int | None) -> Arena:
-        assert self._gpu
         self._gpu.require_own_process()
         return GpuArena(self._gpu, self._registers, self.executable.argument_words)
 
-    def _run_in(
-        self,
-        arena: Arena,
-        inputs: Sequence[Any],
-        seed: int,
-        timeout: float | None,
-        timings: Array | None,
-        started: float = 0,
-    ) -> list[Any]:
-        assert self._gpu and isinstance(arena, GpuArena)
+    def _run_in(self, arena: Arena, inputs: Sequence[Any], seed: int, timings: Array | None) -> list[Any]:
+        assert isinstance(arena, GpuArena)
         self._gpu.require_own_process()
-        deadline = None if timeout is None else (started or time.monotonic()) + timeout
         device, registers, heap = self._gpu.device, arena.registers, Heap() if self._needs_heap else None
         borrows = any(isinstance(array, GpuArray) for array in inputs)
         if heap:
@@ -71,12 +60,9 @@ class GpuRunner(Runner):
                 registers[port.address] = arena.place_input(number, array)
                 for axis, register in port.sizes:
                     registers[register] = array.shape[axis]
-            going = True
-            while going:
-                going = self._advance(arena, inputs, heap, timings)
-                on_pause.get()()
-                if timeout is not None and deadline is not None and time.monotonic() > deadline:
-                    raise timed_out(timeout)
+            while self._advance(arena, inputs, heap, timings):
+                pause()
+            pause()  # the last wait may have been the long one
         except BaseException:
             if borrows:  # their owners may use the memory again as soon as this returns
                 with suppress(DeviceError):
@@ -96,7 +82,6 @@ class GpuRunner(Runner):
 
     def _advance(self, arena: GpuArena, inputs: Sequence[Any], heap: Heap | None, timings: Array | None) -> bool:
         """Walk as far as the host can alone, and serve what stopped it. Returns whether there is more to do."""
-        assert self._gpu
         status = Status(self._walk(self._table, arena.registers, arena.arguments))
         self._issue(arena, timings)
         if status is Status.PAUSED:
@@ -113,7 +98,6 @@ class GpuRunner(Runner):
         return True
 
     def _issue(self, arena: GpuArena, timings: Array | None) -> None:
-        assert self._gpu
         device, queue, fault = self._gpu.device, arena.arguments, arena.fault._address
         words, queue[0] = queue[1 : 1 + queue[0]], 0
         here, marks = 0, []
@@ -164,11 +148,3 @@ class GpuRunner(Runner):
             number, index, size = np.asarray(arena.fault).tolist()
             if number:
                 raise self._fault(arena, number, index, size)
-
-
-class StatefulGpuRunner(StatefulRunner, GpuRunner):
-    """Variables live on the host, where programs for any device find them."""
-
-    def move_to(self, gpu: Gpu) -> None:
-        super().move_to(gpu)
-        self._may_stay[len(self._may_stay) - len(self._written) :] = [False] * len(self._written)

@@ -9,8 +9,8 @@ import numpy as np
 
 from convflow.errors import InputError
 from convflow.frontend.feeds import feeder
-from convflow.frontend.program import _seed
-from convflow.frontend.stream_base import Stream, StreamRequest, checked_axis, find_named
+from convflow.frontend.options import checked_seed
+from convflow.frontend.streaming.base import Stream, StreamRequest, between, checked_axis, find_named
 from convflow.frontend.variants import Variants
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import TensorInfo
@@ -49,6 +49,7 @@ class FramedStream(Stream):
         shown = [info for info in computed if info.name in (request.outputs or {*_names(computed)} - fed_back)]
         if not shown:
             raise InputError("every output of the model is state; name those that you want in outputs=")
+        # `axes` may name outputs too, to choose the axes along which their frames join.
         chosen = {
             info.name: checked_axis(info, axis)
             for name, axis in request.axes.items()
@@ -121,7 +122,7 @@ class FramedStream(Stream):
         results = self._run_frames(self._state, signals, count)[1]
         for name, axis in self.output_axes.items():
             kept = -(-results[name].shape[axis] * real // max(count * length, 1))
-            results[name] = _between(results[name], axis, 0, kept).copy()
+            results[name] = between(results[name], axis, 0, kept).copy()
         return results
 
     def _unshare(self) -> None:
@@ -143,7 +144,7 @@ class FramedStream(Stream):
         feeds, variables = dict(state.feeds), state.variables
         for index in range(count):
             frames = {
-                name: _between(signals[name], axis, index * length, (index + 1) * length + context)
+                name: between(signals[name], axis, index * length, (index + 1) * length + context)
                 for name, (axis, context, length) in self._framings.items()
             }
             results, variables = self._call(frames, feeds, variables, state.seed + index)
@@ -152,7 +153,7 @@ class FramedStream(Stream):
             for name, position in self._positions.items():
                 parts[name].append(results[position][None] if name in self._stacked else results[position])
         waiting = {
-            name: _between(signals[name], axis, count * length, None).copy()
+            name: between(signals[name], axis, count * length, None).copy()
             for name, (axis, _, length) in self._framings.items()
         }
         joined = {name: self._joined(name, arrays) for name, arrays in parts.items()}
@@ -181,8 +182,8 @@ class FramedStream(Stream):
         ]
         runner = self._variants.runner_for(arrays)
         if isinstance(runner, StatefulRunner):
-            return runner.run_apart(arrays, variables, _seed(seed))
-        return runner.run(arrays, _seed(seed)), None
+            return runner.run_apart(arrays, variables, checked_seed(seed))
+        return runner.run(arrays, checked_seed(seed)), None
 
     def _joined(self, name: str, parts: Sequence[Array]) -> Array:
         try:
@@ -199,10 +200,6 @@ def _names(infos: Sequence[TensorInfo]) -> list[str]:
     return [info.name for info in infos]
 
 
-def _between(array: Array, axis: int, start: int, stop: int | None) -> Array:
-    return array[(slice(None),) * (axis % array.ndim) + (slice(start, stop),)]
-
-
 def _silence(like: Array, axis: int, length: int) -> Array:
     shape = list(like.shape)
     shape[axis] = length
@@ -211,13 +208,13 @@ def _silence(like: Array, axis: int, length: int) -> Array:
 
 def _with_state(request: StreamRequest, state: Mapping[str, str]) -> Variants:
     """A program for the outputs that were asked for, and for those that are fed back."""
-    graph, outputs = request.graph, request.outputs
+    outputs = request.outputs
     if outputs is None:
-        own = Variants(graph, request.inputs, None, request.options)
+        own = Variants(request.to_compile())
         if all(find_named(name, own.root.outputs) for name in state):
             return own
         outputs = _names(own.root.outputs)
-    return Variants(graph, request.inputs, [*dict.fromkeys([*outputs, *state])], request.options)
+    return Variants(request.to_compile([*dict.fromkeys([*outputs, *state])]))
 
 
 def _loops(state: Mapping[str, str], inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> dict[str, int]:

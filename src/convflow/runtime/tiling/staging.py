@@ -11,13 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from convflow.ir.segments import Segmented
-from convflow.runtime.boxes import Geometry, Sweep
-from convflow.runtime.segment_runner import SegmentRunner
-from convflow.runtime.sweeps import Tiling, Tilings
+from convflow.runtime.tiling.boxes import Geometry, Sweep
+from convflow.runtime.tiling.segment_runner import SegmentRunner
+from convflow.runtime.tiling.sweeps import Tiling, Tilings
+from convflow.stopping import pause
 
 _LONG_REDUCTION = 1024
 _HELD_BYTE_COST = 30  # in flops: fresh pages, and a copy
-_THRESHOLD_RATIO = 3
+_THRESHOLD_RATIO = 3  # between one size that is tried and the next
+_MOST_WORSE = 3  # choices in a row that cost more than the best, after which the search ends
 
 
 @dataclass
@@ -147,6 +149,7 @@ class Stager:
 
     def _tilings_of(self, sweep: Sweep) -> Tilings:
         if sweep not in self._tilings:
+            pause()
             self._tilings[sweep] = Tilings(self._geometry, sweep, self._runners, self._threads)
         return self._tilings[sweep]
 
@@ -178,7 +181,7 @@ class Stager:
             cost = self._tile(stages, limit) if cost < best_cost else math.inf
             if cost < best_cost:
                 best, best_cost, worse = stages, cost, 0
-            elif best is not None and (worse := worse + 1) == 3:
+            elif best is not None and (worse := worse + 1) == _MOST_WORSE:
                 break
         return best
 

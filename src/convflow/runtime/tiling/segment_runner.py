@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from convflow.ir.dtypes import Array
 from convflow.ir.executable import Register, Status
 from convflow.runtime.arena import Arena
-from convflow.runtime.rehearsal import Rehearser
-from convflow.runtime.runner import pause
 from convflow.runtime.threads import pool_address
+from convflow.runtime.tiling.rehearsal import Rehearser
+from convflow.stopping import pause
 
 _COUNTER = int(Register.COUNTER)
 
@@ -18,17 +18,14 @@ class Call:
     """What all segments of one run share. `timings` starts at the first launch of the first."""
 
     seed: int
-    timeout: float | None
-    started: float
     timings: Array | None
-
-    def pause(self) -> None:
-        pause(self.timeout, self.started + (self.timeout or 0))
 
 
 class SegmentRunner(Rehearser):
+    """A segment's first input holds its parameters: the program's symbols, then the ranges of a tile."""
+
     readable_inputs = 1
-    first_launch = 0
+    first_launch = 0  # its row in the timings of the whole program
 
     def _timings(self, call: Call) -> Array | None:
         return None if call.timings is None else call.timings[self.first_launch :]
@@ -36,7 +33,7 @@ class SegmentRunner(Rehearser):
     def run_whole(self, inputs: Sequence[Array], call: Call, limit: int) -> tuple[list[Array], int]:
         """The results, and the bytes that were needed besides."""
         arena = self._new_arena(limit)
-        results = self._run_in(arena, inputs, call.seed, call.timeout, self._timings(call), call.started)
+        results = self._run_in(arena, inputs, call.seed, self._timings(call))
         return results, arena.intermediate_bytes
 
     def placed(self, addresses: Sequence[int], slots: Iterable[tuple[int, int]], call: Call) -> Arena:
@@ -52,9 +49,9 @@ class SegmentRunner(Rehearser):
         registers[Register.TIMINGS] = 0 if timings is None else timings.ctypes.data
         return arena
 
-    def run_tile(self, arena: Arena, parameters: int, call: Call) -> None:
+    def run_tile(self, arena: Arena, parameters: int) -> None:
         registers = arena.registers
         registers[self.executable.inputs[0].address], registers[_COUNTER] = parameters, 0
         while status := self._walk(self._table, registers, arena.arguments):
             self._serve(Status(status), arena, None, None)
-            call.pause()
+            pause()

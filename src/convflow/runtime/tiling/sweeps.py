@@ -9,15 +9,16 @@ import numpy as np
 from convflow.ir.dtypes import Array
 from convflow.ir.executable import ALIGNMENT
 from convflow.locks import cached_property
-from convflow.runtime.boxes import Geometry, Numbers, Sweep
-from convflow.runtime.segment_runner import SegmentRunner
+from convflow.runtime.tiling.boxes import Geometry, Numbers, Sweep
+from convflow.runtime.tiling.segment_runner import SegmentRunner
+from convflow.stopping import paced
 
 # Costs are in flops.
 _LAUNCH_COST = 3e6  # for each thread: of starting a segment, and of waiting for its last task
 _WEIGHT_BYTE_COST = 8  # each tile reads the weights again
 _NEAR_ENOUGH = 1.04  # of tilings that cost this little more than the best, the smallest is kindest to the caches
 _MOST_SLOWDOWN = 40  # smaller tiles would save little memory, and seem to hang
-_FREE_TILES = 512
+_FREE_TILES = 512  # the launches of so many tiles do not count as a slowdown
 _MOST_TILINGS = 2000
 _PHASES = 120  # a transposed convolution rounds a tile out to whole strides, which nearly always divide this
 
@@ -125,17 +126,17 @@ class Tilings:
         """The most that any tile needs, from a rehearsal of each tile that has counts or a phase of its own."""
         found = {number: [0] * len(self._runners[number].executable.slots) for number in self._sweep.segments}
         seen: set[tuple[int, int]] = set()
-        for tiles, boxes in self._geometry.all_boxes(self._sweep, parts):
+        for tiles, boxes in paced(self._geometry.all_boxes(self._sweep, parts)):
             for number, box in boxes.items():
                 kinds = np.zeros(tiles, np.int64)
                 for count in (*box.counts, *box.reads, *(start % _PHASES for start in box.starts)):
-                    kinds = kinds * 1_000_003 + count
+                    kinds = kinds * 1_000_003 + count  # a hash
                 live = np.flatnonzero(np.broadcast_to(box.live, tiles))
                 firsts = dict(zip(kinds[live].tolist(), live.tolist(), strict=True))
                 if fresh := [tile for kind, tile in firsts.items() if (number, kind) not in seen]:
                     seen.update((number, kind) for kind in firsts)
                     rows = self._geometry.parameters(number, boxes, tiles)
-                    for tile in fresh:
+                    for tile in paced(fresh):
                         sizes, _ = self._runners[number].rehearse([(rows[tile].ctypes.data, ())])
                         found[number] = [*map(max, found[number], sizes)]
         return found

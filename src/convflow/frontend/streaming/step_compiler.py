@@ -1,13 +1,12 @@
 """Compiles the heads and steps of streams and tails. A warm start never imports this."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from convflow.errors import Error, UnsupportedError
-from convflow.frontend.pipeline import _compiling, _described, compile_region
-from convflow.ir.executable import Executable
+from convflow.frontend.pipeline import compile_region, compiling, described
+from convflow.frontend.variant_table import Compiled
 from convflow.ir.graph import Region, TensorInfo, Value
 from convflow.ir.sizes import symbols_of
 from convflow.ir.steps import StepInfo
@@ -30,27 +29,14 @@ from convflow.transforms.streaming.tail import longest_tail, pace
 _LIKELY_RANKS = (3, 2, 1, 4, 5)
 
 
-@dataclass
-class Compiled:
-    """The head and the step, unless nothing streams or the `questions` must be answered first.
-
-    In that case, what it says of the outputs is a guess, or nothing.
-    """
-
-    info: StepInfo
-    outputs: list[TensorInfo] = field(default_factory=list)
-    programs: list[Executable] = field(default_factory=list)
-    questions: list[Fact] = field(default_factory=list)
-
-
 def compile_steps(cut: Cut, axes: Mapping[str, int] | None, facts: Facts, options: CodeOptions | None) -> Compiled:
     """A stream along `axes`, or without those the longest tail. Without `options` it only analyses."""
-    with _compiling():
+    with compiling():
         try:
             flow = _flow_of(cut, axes, facts)
         except FactsNeeded as needed:
             guessed = _guess(cut, axes, facts, needed.facts)
-            compiled = _described_flow(guessed) if guessed else Compiled(StepInfo(0, []))
+            compiled = _described_flow(guessed) if guessed else Compiled()
             compiled.questions = needed.facts
             return compiled
         except Blocked as blocked:
@@ -58,8 +44,8 @@ def compile_steps(cut: Cut, axes: Mapping[str, int] | None, facts: Facts, option
         compiled = _described_flow(flow)
         if options and (flow.reaches or flow.pieces):
             steps = build_steps(flow)
-            compiled.info.cells = steps.cells
-            compiled.programs = [compile_region(region, options) for region in (steps.head, steps.step)]
+            compiled.steps.cells = steps.cells
+            compiled.executables = [compile_region(region, options) for region in (steps.head, steps.step)]
         return compiled
 
 
@@ -69,7 +55,7 @@ def _described_flow(flow: Flow) -> Compiled:
         info.lookahead, info.receptive_field = delay_and_field(flow)
     elif flow.reaches:
         info.unit, info.flops = pace(flow)
-    return Compiled(info, [*map(_described, flow.region.outputs)])
+    return Compiled([*map(described, flow.region.outputs)], steps=info)
 
 
 def _tidied(region: Region) -> Region:

@@ -1,39 +1,35 @@
 """Runs a program under `memory_limit`: in one piece where that fits, and otherwise in tiles."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 from convflow.errors import LimitError
 from convflow.ir.dtypes import Array
-from convflow.ir.executable import LaunchInfo
+from convflow.ir.executable import Executable, LaunchInfo
 from convflow.ir.segments import Segmented
 from convflow.runtime.arena import OverLimitError
-from convflow.runtime.rehearsal import Rehearser
-from convflow.runtime.segment_runner import Call
-from convflow.runtime.stateful import StatefulRunner
-from convflow.runtime.tiled import Shortfall, TiledRunner
+from convflow.runtime.tiling.rehearsal import Rehearser
+from convflow.runtime.tiling.segment_runner import Call
+from convflow.runtime.tiling.tiled import Shortfall, TiledRunner
 
 
 class BoundedRunner(Rehearser):
-    def fall_back_on(self, segmented: Callable[[bool], Segmented | None]) -> None:
+    def __init__(
+        self, executable: Executable, threads: int, limit: int, segmented: Callable[[bool], Segmented | None]
+    ) -> None:
         """`segmented(banded)` gives the program in segments, with wide layers split into bands or not.
 
         The first form is made now, so that no input compiles it, unless the one possible size fits.
         """
-        self._segmented = segmented
+        super().__init__(executable, threads, limit)
+        self._limit, self._segmented = limit, segmented
         self._tiled: dict[bool, TiledRunner | None] = {}
-        self._fitting: object = None
+        self._fitting: list[tuple[int, ...]] | None = None  # the inputs' shapes in the last run that needed no tiles
         ports = self.executable.inputs
         if not any(port.sizes for port in ports):
-            needed, certain = self._predict([(0, ())] * len(ports))
+            needed, certain = self._predict([()] * len(ports))
             if certain and needed <= self._limit:
                 return
         self._tiled_runner(False)
-
-    @property
-    def _limit(self) -> int:
-        assert self._memory_limit is not None
-        return self._memory_limit
 
     def _tiled_runner(self, banded: bool) -> TiledRunner | None:
         if banded not in self._tiled:
@@ -48,25 +44,25 @@ class BoundedRunner(Rehearser):
     def launches(self) -> list[LaunchInfo]:
         return [*self.executable.launches, *(launch for tiled in self._fallbacks() for launch in tiled.launches)]
 
-    def _predict(self, inputs: Sequence[tuple[int, tuple[int, ...]]]) -> tuple[int, bool]:
-        sizes, certain = self.rehearse(inputs)
+    def _predict(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, bool]:
+        """The bytes of intermediates in one piece, and whether that is certain or only the least."""
+        sizes, certain = self.rehearse((0, shape) for shape in shapes)
         return sum(sizes[len(self.executable.outputs) :]), certain
 
-    def run(
-        self, inputs: Sequence[Array], seed: int, timeout: float | None = None, timings: Array | None = None
-    ) -> list[Array]:
-        shapes, started = [array.shape for array in inputs], time.monotonic()
+    def run(self, inputs: Sequence[Array], seed: int, timings: Array | None = None) -> list[Array]:
+        shapes = [array.shape for array in inputs]
         needed, certain = 0, False
         if shapes != self._fitting:
-            needed, certain = self._predict([(0, shape) for shape in shapes])
+            needed, certain = self._predict(shapes)
         # An arena that has served other sizes may be too full where a fresh one is not.
-        for _ in range(1 + bool(self._idle) if needed <= self._limit else 0):
+        attempts = 2 if self._idle else 1
+        for _ in range(attempts if needed <= self._limit else 0):
             try:
                 arena = self._idle.pop()
             except IndexError:
                 arena = self._new_arena(self._limit)
             try:
-                results = self._run_in(arena, inputs, seed, timeout, timings, started)
+                results = self._run_in(arena, inputs, seed, timings)
             except OverLimitError as error:
                 needed, certain = error.needed, False
                 self._idle.clear()
@@ -76,7 +72,7 @@ class BoundedRunner(Rehearser):
                 self._idle.put(arena)
                 return results
         self._idle.clear()
-        return self._run_tiled(inputs, Call(seed, timeout, started, timings), needed, certain)
+        return self._run_tiled(inputs, Call(seed, timings), needed, certain)
 
     def _run_tiled(self, inputs: Sequence[Array], call: Call, needed: int, certain: bool) -> list[Array]:
         shortfalls, first_launch = [], len(self.executable.launches)
@@ -86,7 +82,7 @@ class BoundedRunner(Rehearser):
                 timings[:] = 0
                 timings = timings[first_launch:]
             try:
-                return tiled.run(inputs, Call(call.seed, call.timeout, call.started, timings))
+                return tiled.run(inputs, Call(call.seed, timings))
             except Shortfall as shortfall:
                 shortfalls.append((not shortfall.certain, shortfall.need.nbytes, shortfall.need.node))
             first_launch += len(tiled.launches)
@@ -98,11 +94,7 @@ class BoundedRunner(Rehearser):
         unsure, least, node = min(shortfalls)
         if certain and (unsure or needed < least):
             unsure, least = False, needed
-        more = ", and sizes that depend on data may call for more" * unsure
+        more = ", and sizes that depend on data may call for more" if unsure else ""
         raise LimitError(
             f"the least memory_limit for this input is {least} bytes, set by {node}{more}; raise it from {self._limit}"
         )
-
-
-class BoundedStatefulRunner(StatefulRunner, BoundedRunner):
-    """The variables are held around the whole run, however it is tiled."""

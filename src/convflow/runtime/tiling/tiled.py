@@ -11,13 +11,14 @@ from convflow.ir.dtypes import Array, dtype_named
 from convflow.ir.executable import LaunchInfo
 from convflow.ir.segments import Segmented, pasted_axes
 from convflow.runtime import arena
-from convflow.runtime.boxes import Geometry
-from convflow.runtime.loader import NativeCode
-from convflow.runtime.segment_runner import Call, SegmentRunner
-from convflow.runtime.staging import Dependencies, Need, Stage, Stager
+from convflow.runtime.runner import load_code
+from convflow.runtime.tiling.boxes import Geometry
+from convflow.runtime.tiling.segment_runner import Call, SegmentRunner
+from convflow.runtime.tiling.staging import Dependencies, Need, Stage, Stager
+from convflow.stopping import pause
 
 _MAPPED_BYTES = 1 << 17
-_SPARE_SHARE = 16
+_SPARE_SHARE = 16  # one part in so many of the limit is left over, and the largest tensor kept for later phases
 _MOST_HEADROOM = 8 << 20
 _PROBING_BYTES = 32 << 20
 """A run that is sure to fail goes on within this much, as far as its last size that depends on data, to learn all
@@ -42,8 +43,7 @@ def allocate(size: int) -> Array:
 class TiledRunner:
     def __init__(self, program: Segmented, threads: int, limit: int) -> None:
         self._program, self._threads, self._limit = program, threads, limit
-        first = program.executables[0]
-        code = NativeCode(code for name, code in first.objects.items() if name != first.worker)
+        code = load_code(program.executables[0])
         self._runners = [SegmentRunner(executable, threads, code=code) for executable in program.executables]
         self.launches: list[LaunchInfo] = []
         for runner in self._runners:
@@ -118,7 +118,7 @@ class TiledRunner:
         held.update(zip(segment.outputs, results, strict=False))
         if segment.binds:
             symbols[segment.known : segment.known + segment.binds] = results[-1].tolist()
-        call.pause()
+        pause()
         return Need(stage.held + used, segment.node)
 
     def _run_sweep(self, geometry: Geometry, stage: Stage, held: dict[int, Array], call: Call) -> None:
@@ -150,10 +150,10 @@ class TiledRunner:
             for tile in range(tiles):
                 for number, address, pitch, live in steps:
                     if live[tile]:
-                        self._runners[number].run_tile(arenas[number], address + tile * pitch, call)
+                        self._runners[number].run_tile(arenas[number], address + tile * pitch)
                         if number in pastes:
                             pastes[number](rows[number][tile, segments[number].known :].tolist())
-                        call.pause()
+                        pause()
 
     def _paster(
         self, geometry: Geometry, number: int, source: int, whole: Array, call: Call
@@ -178,6 +178,6 @@ class TiledRunner:
             parameters[: len(runs)] = [math.prod(sizes[axis] for axis in run) for run in runs]
             runner, state = runners[combines], arenas[combines]
             state.registers[runner.executable.inputs[2].address] = target + offset * whole.itemsize
-            runner.run_tile(state, parameters_address, call)
+            runner.run_tile(state, parameters_address)
 
         return paste

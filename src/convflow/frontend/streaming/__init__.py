@@ -1,0 +1,1 @@
+"""`cf.stream` and `program.chunks`."""

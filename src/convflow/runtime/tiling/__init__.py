@@ -1,0 +1,1 @@
+"""Running within `memory_limit`. Only programs that have one import this."""
