@@ -30,9 +30,9 @@ class Timeline:
         self._block = steps
         self._time: dict[Step, int] = {}
         self._provider: dict[Buffer | Symbol, Step] = {}
-        self._open: set[Step] = set()
-        self._single_pass: set[Step] = set()
-        self._borrower: Step | None = None
+        self._open: set[Step] = set()  # the kernels of this block that stores may join
+        self._single_pass: set[Step] = set()  # those whose reductions' terms cost too much for a further pass
+        self._borrower: Step | None = None  # the last step that touched borrowed memory
         self.loaded: set[Buffer] = set()
         """What some step has to find in memory."""
 
@@ -60,6 +60,7 @@ class Timeline:
         return max(steps, key=self._time.__getitem__, default=None)
 
     def host_for(self, value: Expr, borrows: bool = False) -> Kernel | None:
+        """The one kernel that a store of the value could join. `borrows` if the store is to borrowed memory."""
         buffers = [load.buffer for load in loads(value)]
         host = self.latest(buffers)
         if borrows or any(buffer.borrowed for buffer in buffers):
@@ -72,6 +73,7 @@ class Timeline:
             self.append(Loops(shape, [store], list(origins), reduced), joinable=True)
 
     def join(self, shape: Shape, store: Store, origins: Sequence[Origin], reduced: tuple[int, ...] = ()) -> bool:
+        """Adds the store to an earlier kernel, and returns whether it could."""
         host = self.host_for(store.value, store.place.buffer.borrowed)
         if host is None or len(host.stores) >= _MAX_STORES:
             return False
@@ -80,16 +82,13 @@ class Timeline:
         aligned = _aligned(host, shape, store, reduced)
         if aligned is None:
             return False
-        results: dict[Expr, Expr] = {made.place: made.value for made in host.stores}
-        written = set(host.writes())
-        if any(load.buffer in written and load not in results for load in loads(aligned.value)):
+        inlined = with_results_of(host, [aligned.value])
+        if inlined is None or len(found := parts(value := inlined[0])) > _MAX_PARTS:
             return False
-        (value,) = transform([aligned.value], lambda part: results.get(part, part))
-        if len(parts(value)) > _MAX_PARTS:
-            return False
-        waits = not aligned.per_row and any(isinstance(part, Reduction) for part in parts(value))
-        if host in self._single_pass and (reduced or waits):
-            return False
+        if host in self._single_pass:
+            waits = not aligned.per_row and any(isinstance(part, Reduction) for part in found)
+            if reduced or waits:
+                return False
         stores = [*host.stores, Store(aligned.place, value, aligned.per_row)]
         if any(load.buffer.borrowed for load in loads(store.place, store.value)):
             stores[:-1] = [made for made in host.stores if made.place is not aligned.place]
@@ -97,12 +96,12 @@ class Timeline:
                 return False
             self._borrower = host
         host.stores = stores
-        self.loaded.update(load.buffer for load in loads(value))
+        self.loaded.update([part.buffer for part in found if isinstance(part, Load)])
         if reduced and isinstance(host, Loops) and not host.reduced:
             host.reduced = reduced
             if Lazy(shape, value).cost > _REPEATABLE_COST:
                 self._single_pass.add(host)
-        host.origins += [origin for origin in origins if origin not in host.origins]
+        credit(host, origins)
         if not self._later_than(host, [store.place.buffer]):
             self._provider[store.place.buffer] = host
         return True
@@ -110,6 +109,20 @@ class Timeline:
     def _later_than(self, step: Step, items: Iterable[Buffer | Symbol]) -> bool:
         latest = self.latest(items)
         return latest is not None and self._time[latest] > self._time[step]
+
+
+def with_results_of(host: Kernel, values: Sequence[Expr]) -> list[Expr] | None:
+    """The values, with the host's expressions in place of loads of its results. None if they load another point's."""
+    results: dict[Expr, Expr] = {made.place: made.value for made in host.stores}
+    written = set(host.writes())
+    if any(load.buffer in written and load not in results for load in loads(*values)):
+        return None
+    return transform(values, lambda part: results.get(part, part))
+
+
+def credit(host: Kernel, origins: Sequence[Origin]) -> None:
+    names = {origin.name for origin in host.origins}  # far quicker to compare than origins
+    host.origins += [origin for origin in origins if origin.name not in names or origin not in host.origins]
 
 
 def clashes(stores: Sequence[Store]) -> bool:

@@ -4,8 +4,20 @@ from dataclasses import dataclass
 
 from convflow.errors import UnsupportedError
 from convflow.ir import sizes
-from convflow.ir.dtypes import DType, is_native, storage_dtype
-from convflow.ir.expressions import Affine, Apply, Buffer, Expr, Load, Strided, load, loads, parts, reshape_groups
+from convflow.ir.dtypes import Array, DType, is_native, storage_dtype
+from convflow.ir.expressions import (
+    Affine,
+    Apply,
+    Buffer,
+    Expr,
+    Literal,
+    Load,
+    Strided,
+    load,
+    loads,
+    parts,
+    reshape_groups,
+)
 from convflow.ir.graph import Origin
 from convflow.ir.sizes import Shape
 from convflow.ops.elementwise import FUNCTIONS
@@ -27,10 +39,6 @@ class Lazy:
         found = parts(self.expr)
         functions = sum(FUNCTIONS[part.function].cost for part in found if isinstance(part, Apply))
         return functions + _INDEXING_COST * sum(isinstance(part, Load) and bool(part.args) for part in found)
-
-    @property
-    def is_stored(self) -> bool:
-        return isinstance(self.expr, Load) and not self.expr.args
 
     def full_loads(self) -> list[Load]:
         """The loads that read another element at each point."""
@@ -67,6 +75,10 @@ def _as_if_in_order(gather: Load) -> Affine:
 
 def _repeats(affine: Affine, shape: Shape) -> bool:
     return any(stride == 0 and size != 1 for stride, size in zip(affine.strides, shape, strict=True))
+
+
+def literal(array: Array) -> Literal:
+    return Literal(array.dtype, (), array.tobytes())
 
 
 def fresh_place(dtype: DType, shape: Shape, order: list[int] | None = None) -> Load:

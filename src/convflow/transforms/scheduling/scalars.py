@@ -1,9 +1,10 @@
 """Makes one kernel of a loop's work on single elements, such as its counter, its sums and its condition."""
 
 from convflow.ir import sizes
-from convflow.ir.expressions import Affine, Expr, Load, loads, parts, restride, sizes_in, transform
+from convflow.ir.expressions import Affine, Expr, Load, loads, parts, restride, sizes_in
 from convflow.ir.plan import BindSizes, Loops, Repeat, Step, Store
 from convflow.ir.sizes import Symbol
+from convflow.transforms.scheduling.fusion import credit, with_results_of
 
 _MAX_PARTS = 256
 
@@ -46,15 +47,11 @@ def _without_axes(step: Step) -> Loops | None:
 
 
 def _absorb(host: Loops, kernel: Loops, bound_since: set[Symbol]) -> bool:
-    results: dict[Expr, Expr] = {store.place: store.value for store in host.stores}
-    written, values = set(host.writes()), [store.value for store in kernel.stores]
-    if (
-        not bound_since.isdisjoint(sizes.symbols_of(sizes_in(*_roots(kernel))))
-        or any(load.buffer in written and load not in results for load in loads(*values))
-        or len(parts(*_roots(host), *_roots(kernel))) > _MAX_PARTS
-    ):
+    if not bound_since.isdisjoint(sizes.symbols_of(sizes_in(*_roots(kernel)))):
         return False
-    values = transform(values, lambda part: results.get(part, part))
+    values = with_results_of(host, [store.value for store in kernel.stores])
+    if values is None or len(parts(*_roots(host), *_roots(kernel))) > _MAX_PARTS:
+        return False
     host.stores += [Store(store.place, value) for store, value in zip(kernel.stores, values, strict=True)]
-    host.origins += [origin for origin in kernel.origins if origin not in host.origins]
+    credit(host, kernel.origins)
     return True

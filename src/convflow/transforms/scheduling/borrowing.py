@@ -1,0 +1,34 @@
+"""Schedules accesses to the caller's own memory. A token, which is never stored, keeps them in order."""
+
+from collections.abc import Sequence
+
+from convflow.ir.expressions import Affine, Literal, load
+from convflow.ir.graph import Value
+from convflow.ir.plan import Store
+from convflow.ops.memory import Borrow, Read, Write
+from convflow.transforms.scheduling.fusion import clashes
+from convflow.transforms.scheduling.lazy import Lazy
+from convflow.transforms.scheduling.storage import Storage
+
+
+def _borrow(storage: Storage, op: Borrow, addresses: Sequence[Value]) -> None:
+    buffers = [storage.declared[address] for address in addresses]
+    storage.shared.update(buffers)
+    for buffer in buffers:
+        buffer.borrowed = True
+    for a, b in op.overlaps:
+        buffers[a].overlaps.append(buffers[b])
+        buffers[b].overlaps.append(buffers[a])
+
+
+def access(storage: Storage, op: Borrow | Read | Write, inputs: Sequence[Value], result: Value) -> Lazy:
+    if isinstance(op, Borrow):
+        _borrow(storage, op, inputs)
+    else:
+        place = load(storage.declared[inputs[1]], Affine(0, op.strides))
+        if isinstance(op, Read):
+            return Lazy(result.shape, place)
+        if clashes([Store(place, storage.lazy(inputs[2]).expr)]):
+            storage.store(inputs[2])
+        storage.write(storage.lazy(inputs[2]), place)
+    return Lazy(result.shape, Literal(result.dtype, (), bytes(1)))
