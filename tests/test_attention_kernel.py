@@ -49,3 +49,13 @@ def test_a_middle_matrix_that_is_wanted_is_still_made():
     program, feeds, *expected = attention(2, 20, 30, 16, outputs="y shares")
     for actual, wanted in zip(run(program, feeds), expected, strict=True):
         assert_same(actual, wanted)
+
+
+@pytest.mark.parametrize("last", [node("Add", "mixed shares"), node("Sub", "mixed turned")])
+def test_a_middle_matrix_that_is_added_to_the_result_is_still_made(last):
+    x, k, v = (normal(16, 16, seed=seed) for seed in range(3))
+    middle = [node("MatMul", "x k", "scores"), node("Softmax", "scores", "shares")]
+    nodes = [*middle, node("MatMul", "shares v", "mixed"), node("Transpose", "shares", "turned"), last]
+    shares = torch.from_numpy(x @ k).softmax(-1).numpy()
+    expected = shares @ v + (shares if last.op_type == "Add" else -shares.T)
+    assert_same(run(model(nodes, {"x": x}, {"k": k, "v": v}), {"x": x})[0], expected)

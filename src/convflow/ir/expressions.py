@@ -168,16 +168,17 @@ def position(affine: Affine) -> Position:
 def parts(*roots: Expr) -> list[Expr]:
     """Every distinct subexpression, arguments first."""
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen:
-            for arg in expr.args:
-                visit(arg)
-            seen[expr] = None
-
-    for root in roots:
-        visit(root)
+    _gather_parts(roots, seen)
     return list(seen)
+
+
+def _gather_parts(exprs: Iterable[Expr], seen: dict[Expr, None]) -> None:
+    """The scheduler's innermost loop, so it makes no call for a leaf."""
+    for expr in exprs:
+        if expr not in seen:
+            if expr.args:
+                _gather_parts(expr.args, seen)
+            seen[expr] = None
 
 
 def loads(*roots: Expr) -> list[Load]:

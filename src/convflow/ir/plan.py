@@ -85,15 +85,23 @@ class Correlate(Kernel):
 
 @dataclass(eq=False)
 class Chain(Kernel):
-    """`second`, whose source is `between`: an expression of the sums of `first` that may reduce along its last axis."""
+    """Two products. The source of `second` is `between`, an expression of the sums of `first` that may reduce rows.
+
+    Neither has stores of its own. The chain's read the sums of `second`.
+    """
 
     first: Contract
     between: Expr
     second: Contract
 
     def reads(self) -> list[Buffer]:
-        inner = {self.first.sums.buffer, *(load.buffer for load in loads(self.second.source))}
-        found = [*self.first.reads(), *(load.buffer for load in loads(self.between)), *self.second.reads()]
+        inner = {load.buffer for load in loads(self.first.sums, self.second.source, self.second.sums)}
+        found = [
+            *self.first.reads(),
+            *(load.buffer for load in loads(self.between)),
+            *self.second.reads(),
+            *super().reads(),
+        ]
         return [buffer for buffer in found if buffer not in inner]
 
 

@@ -16,7 +16,7 @@ from convflow.target import Target
 
 
 def emit_chain(kernel: Chain, target: Target) -> Launch:
-    code, first, second = KernelCode(target), kernel.first, kernel.second
+    code, first, second = KernelCode(target), kernel.first, replace(kernel.second, stores=kernel.stores)
     inner, outer = chained_blocking(first, second, target)
     box = code.box(second.shape, outer.tile, outer.order)
     length = code.size(first.shape[-1])

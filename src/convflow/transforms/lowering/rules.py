@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from convflow.ir.graph import Op, Region, Value
+from convflow.ir.graph import Region, Value
 from convflow.ops import elementwise as ew
 from convflow.ops import views
-from convflow.ops.builder import Rule, Rules
+from convflow.ops.builder import Rules
 from convflow.ops.complex_numbers import Paired, as_bits, refuse_arithmetic
 from convflow.ops.convolution import Conv, WeightGradient
 from convflow.ops.indexing import Scatter
@@ -21,17 +21,20 @@ from convflow.transforms.rewrites import RULES
 
 def lowering_rules(options: CodeOptions, region: Region) -> Rules:
     """For each operator, the first rule that builds a replacement wins."""
-    conv = partial(lower_conv, options, channels_first=_is_lone_convolution(region))
-    weight_gradient: Rule = WeightGradient.as_product if options.gpu else partial(lower_weight_gradient, options)
-    correlating = [] if options.gpu else [partial(lower_transposed_product, options)]
-    lowering: dict[type[Op], list[Rule]] = {
-        Conv: [refuse_arithmetic, *RULES[Conv], _zeros_if_empty, split_into_phases, conv],
-        WeightGradient: [_zeros_if_empty, weight_gradient],
-        MatMul: [refuse_arithmetic, _zeros_if_empty, *correlating, partial(lower_matmul, options)],
-        Paired: [as_bits],
-        **{op: [refuse_arithmetic, *RULES.get(op, ())] for op in (Reduce, Scan, Scatter, ArgSort)},
-    }
-    return RULES | lowering
+    rules = {op: [*found] for op, found in RULES.items()}
+    for op in (Conv, MatMul, Reduce, Scan, Scatter, ArgSort):
+        rules.setdefault(op, []).insert(0, refuse_arithmetic)
+    rules[Paired] = [as_bits]
+    rules[Conv] += [_zeros_if_empty, split_into_phases]
+    rules[Conv].append(partial(lower_conv, options, channels_first=_is_lone_convolution(region)))
+    rules[MatMul].append(_zeros_if_empty)
+    if options.gpu:
+        rules[WeightGradient] = [_zeros_if_empty, WeightGradient.as_product]
+    else:
+        rules[WeightGradient] = [_zeros_if_empty, partial(lower_weight_gradient, options)]
+        rules[MatMul].append(partial(lower_transposed_product, options))
+    rules[MatMul].append(partial(lower_matmul, options))
+    return rules
 
 
 def _is_lone_convolution(region: Region) -> bool:

@@ -4,6 +4,7 @@ As one kernel, a few rows at a time, the middle matrix stays in the cache and is
 """
 
 from collections import Counter
+from dataclasses import replace
 from typing import TypeGuard
 
 from convflow.ir.expressions import Affine, Buffer, Load, Reduction, loads, parts, restride, transform
@@ -45,18 +46,20 @@ def _is_product(step: Step | None) -> TypeGuard[Contract]:
     return plain and step.op.tile.across is Lanes.OUTPUTS and step.op.tile.channels == 1
 
 
+def _fit_together(first: Contract, second: Contract) -> bool:
+    if 0 in (*first.shape, *first.source_shape, *second.shape) or len(first.weights) + len(second.weights) > 2:
+        return False
+    narrow = all(isinstance(size, int) and size <= _MAX_WIDTH for size in (first.source_shape[-1], second.shape[-1]))
+    same_groups = len(first.weights[0][1]) == len(second.weights[0][1])
+    return narrow and same_groups and first.shape == second.source_shape and first.sums.dtype == second.source.dtype
+
+
 def _chained(first: Contract, rows: Loops, second: Contract) -> Chain | None:
     (made,), (kept,) = first.stores, rows.stores
-    narrow = all(isinstance(size, int) and size <= _MAX_WIDTH for size in (first.source_shape[-1], second.shape[-1]))
-    alike = (
-        first.shape == second.source_shape
-        and len(first.weights[0][1]) == len(second.weights[0][1])
-        and first.sums.dtype == second.source.dtype
-    )
-    if 0 in (*first.shape, *first.source_shape, *second.shape) or len(first.weights) + len(second.weights) > 2:
+    if not _fit_together(first, second) or rows.serial or kept.per_row:
         return None
-    if not narrow or not alike or rows.serial or kept.per_row:
-        return None
+    if any(load.buffer is kept.place.buffer for load in loads(second.weights[0][0], *second.inputs())):
+        return None  # its weights or its stores need the middle matrix in memory
     # Pair off the axes of the two kernels by how they walk the matrix between them.
     read = next(load for load in loads(kept.value) if load.buffer is made.place.buffer)
     axes = {pair: axis for axis, pair in enumerate(zip(rows.shape, read.affine.strides, strict=True)) if pair[0] != 1}
@@ -69,9 +72,10 @@ def _chained(first: Contract, rows: Loops, second: Contract) -> Chain | None:
 
     restated = restride([kept.place, kept.value], restate)
     assert restated is not None
-    (value,) = transform(restated[1:], lambda part: made.value if part is made.place else part)
-    leftovers = any(load.buffer is made.place.buffer for load in loads(value))
-    scans = any(isinstance(part, Reduction) and part.running for part in parts(value))
+    (between,) = transform(restated[1:], lambda part: made.value if part is made.place else part)
+    leftovers = any(load.buffer is made.place.buffer for load in loads(between))
+    scans = any(isinstance(part, Reduction) and part.running for part in parts(between))
     if restated[0] is not second.source or rows.reduced != (order[-1],) or leftovers or scans:
         return None
-    return Chain(second.shape, second.stores, [*first.origins, *rows.origins, *second.origins], first, value, second)
+    origins = [*first.origins, *rows.origins, *second.origins]
+    return Chain(second.shape, second.stores, origins, replace(first, stores=[]), between, replace(second, stores=[]))
