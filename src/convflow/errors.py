@@ -1,4 +1,14 @@
-"""Every error that convflow raises on purpose."""
+"""Every error that convflow raises on purpose. Those that `convflow` does not export are caught by their bases."""
+
+from collections.abc import Iterable
+
+
+def did_you_mean(name: object, known: Iterable[str], otherwise: str) -> str:
+    """The remedy for a name that is not known: the closest that are, if any is close."""
+    import difflib
+
+    near = difflib.get_close_matches(str(name), sorted(known), n=3)
+    return f"did you mean {' or '.join(map(repr, near))}?" if near else otherwise
 
 
 class Error(Exception):

@@ -10,7 +10,16 @@ from convflow.errors import InputError
 from convflow.frontend import eager
 from convflow.frontend.extents import Extent
 from convflow.frontend.graph import Scope, current_scope
-from convflow.frontend.operands import Converted, Operand, Tensor, as_dtype, converted, integer, tensor
+from convflow.frontend.operands import (
+    Converted,
+    Operand,
+    Tensor,
+    as_dtype,
+    copied_now,
+    integer,
+    optional_integer,
+    tensor,
+)
 from convflow.frontend.outputs import Output, Symbolic
 from convflow.ir.dtypes import INT64, Array, DType
 from convflow.ir.graph import Value
@@ -20,6 +29,7 @@ from convflow.ops.facts import size_from
 
 Expansion = Callable[..., Value | Sequence[Value]]
 FED = "fed"
+LARGEST_SIZE = 2**62  # beyond any axis, so a slice may be clamped to it, and int64 has room for sums
 
 
 @dataclass(frozen=True)
@@ -91,10 +101,10 @@ def _size_entry(size: Any, inputs: list[Array | Output], in_graph: bool) -> int 
     if isinstance(size, Symbolic | Extent):
         inputs.append(size._as_output())
         return FED
-    number = None if size is None else integer(size, "a size or a position")
-    if number is None or number == -1 or in_graph:
+    number = optional_integer(size, "a size or a position")
+    if number is None or number == -1 or in_graph:  # a reshape must see the -1 that it is to work out
         return number
-    inputs.append(np.array(max(-(2**62), min(number, 2**62)), INT64))
+    inputs.append(np.array(max(-LARGEST_SIZE, min(number, LARGEST_SIZE)), INT64))
     return FED
 
 
@@ -108,18 +118,13 @@ def as_output(data: Tensor, scope: Scope) -> Output:
     if isinstance(data, Output):
         return data
     with scope.new_sub_scope(""):
-        return data._as_output() if isinstance(data, Symbolic) else constant(data)
+        found = tensor(data)
+        return found if isinstance(found, Output) else constant(found)
 
 
 def constant(value: Any, dtype: Any = None, name: str | None = None) -> Output:
     """A constant of the current graph, copied from `value`. Python's floats become float32, and its integers int64."""
-    scope = current_scope()
-    found = tensor(value) if dtype is None else converted(value, as_dtype(dtype))
-    source = found.source if isinstance(found, Converted) else found
-    if isinstance(source, Output):
-        raise InputError(f"a constant needs a value now, but {source.name!r} has none until its graph runs")
-    with np.errstate(all="ignore"):
-        array = np.array(source, found.dtype, order="C")
+    scope, array = current_scope(), copied_now(value, dtype, "a constant needs a value")
     return scope.graph._add_node(scope._origin("Const", name), Constant(array), [], [array.dtype]).outputs[0]
 
 
@@ -135,7 +140,7 @@ def placeholder(dtype: Any, shape: Sequence[int | str | None] | None = None, nam
 
 
 def _declared_size(size: Any) -> int | str:
-    if size is None or isinstance(size, str) or hasattr(size, "_as_output"):
+    if size is None or isinstance(size, str | Extent | Symbolic):
         return "?" if size is None else str(size)
     if (number := integer(size, "a placeholder's size")) < -1:
         raise InputError(f"a placeholder's size cannot be {number}; leave it open with a name or None")

@@ -47,16 +47,19 @@ class Extent:
     """
 
     def __init__(self, graph: Graph, size: Size, build: Callable[[], Output]) -> None:
-        self.graph, self._size, self._as_output = graph, size, build
+        self._graph, self._size, self._as_output = graph, size, build
 
-    @staticmethod
-    def of(output: Output, axis: int, size: Size) -> Extent:
-        from convflow.frontend.operators.axes import size_along
+    @property
+    def _number(self) -> int | None:
+        """None if only a run can tell. Reading it ties a trace to it."""
+        return self._graph._shadow.number(self._size)
 
-        return Extent(output.graph, size, lambda: size_along(output, axis))
+    def _number_or_output(self) -> Any:
+        number = self._number
+        return self._as_output() if number is None else number
 
     def _combine(self, function: Callable[[Any, Any], Any], other: Any, exact: bool) -> Any:
-        if not isinstance(other, Extent | numbers.Real):
+        if not isinstance(other, Extent | numbers.Real | np.ndarray):
             if hasattr(other, "_as_output"):
                 return NotImplemented
             return function(int(self), other)
@@ -64,9 +67,8 @@ class Extent:
             size: Dim = function(self._size, other._size if isinstance(other, Extent) else int(other))
             if isinstance(size, int):
                 return size
-            return Extent(self.graph, size, lambda: function(self._as_output(), other))
-        number = self.graph._shadow.number(self._size)
-        return function(self._as_output() if number is None else number, other)
+            return Extent(self._graph, size, lambda: function(self._as_output(), other))
+        return function(self._number_or_output(), other)
 
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)
@@ -79,33 +81,62 @@ class Extent:
     __rshift__, __rrshift__ = _both_ways(operator.rshift, exact=False)
     __and__, __rand__ = _both_ways(operator.and_, exact=False)
     __or__, __ror__ = _both_ways(operator.or_, exact=False)
+    __xor__, __rxor__ = _both_ways(operator.xor, exact=False)
     __lt__, __gt__ = _both_ways(operator.lt, exact=False)
     __le__, __ge__ = _both_ways(operator.le, exact=False)
 
     def __neg__(self) -> Any:
         return self * -1
 
-    def __abs__(self) -> int:
-        return abs(int(self))
+    def __pos__(self) -> Extent:
+        return self
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    def __abs__(self) -> Any:
+        return abs(self._number_or_output())
+
+    def __round__(self, digits: int = 0) -> int:
+        return round(int(self), digits)
+
+    def __trunc__(self) -> Extent:
+        return self
+
+    __floor__ = __ceil__ = __trunc__
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
-    def __eq__(self, other: object) -> bool:
-        """In a graph: whether they are provably equal, or `other` is this size's name."""
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(other, equal=True)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(other, equal=False)
+
+    def _compare(self, other: object, equal: bool) -> Any:
+        """A size equals its name. Where only a run can tell, the result serves as a tensor."""
+        from convflow.frontend.outputs import Comparison
+
         if isinstance(other, str):
-            return other == repr(self)
+            return (other == repr(self)) == equal
         if not isinstance(other, Extent | numbers.Real):
             return NotImplemented
         if isinstance(other, Extent) and sizes.resolve(self._size - other._size) == 0:
-            return True
-        return self.graph._shadow.tracing and int(self) == (int(other) if isinstance(other, Extent) else other)
+            return equal
+        ours, theirs = self._number, other._number if isinstance(other, Extent) else other
+        if ours is None or theirs is None:
+            return Comparison(self._graph, self, other, equal)
+        return (ours == theirs) == equal
 
     def __hash__(self) -> int:
-        return hash(int(self) if self.graph._shadow.tracing else repr(self))
+        return hash(int(self) if self._graph._shadow.tracing else repr(self))
 
     def __index__(self) -> int:
-        number = self.graph._shadow.number(self._size)
+        number = self._number
         if number is None:
             raise InputError(
                 f"the size {self} has no value until its graph runs, so Python cannot read it; "
@@ -116,11 +147,16 @@ class Extent:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(int(self), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """As Python's integer, which unlike an int64 array leaves `weights * n` in the type of the weights."""
+        given = (x._number_or_output() if isinstance(x, Extent) else x for x in inputs)
+        return getattr(ufunc, method)(*given, **options)
+
     def __bool__(self) -> bool:
         return int(self) != 0
 
     def __repr__(self) -> str:
-        number = self.graph._shadow.number(self._size)
+        number = self._number
         return self._name if number is None else str(number)
 
     def __format__(self, spec: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from convflow.errors import InputError
+from convflow.errors import InputError, did_you_mean
 from convflow.frontend.outputs import Operation, Output
 from convflow.frontend.shadow import Shadow
 from convflow.ir.dtypes import Array, DType
@@ -248,9 +247,10 @@ class Graph:
         return {name: inputs.get(name) or self._tensor(name) for name in names or ()}
 
     def _tensor(self, name: str) -> Value:
+        """A saved graph's tensors keep their `:0`, which may be left out as it was before saving."""
         tensors = self._source.tensors
-        if name not in tensors:
-            near = difflib.get_close_matches(name, tensors, n=3)
-            hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
-            raise InputError(f"the graph has no tensor named {name!r}{hint}")
-        return tensors[name]
+        for spelling in (name, f"{name}:0"):
+            if spelling in tensors:
+                return tensors[spelling]
+        hint = did_you_mean(name, tensors, "check the name")
+        raise InputError(f"the graph has no tensor named {name!r}; {hint}")

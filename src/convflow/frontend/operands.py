@@ -2,14 +2,14 @@
 
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from convflow.errors import InputError, UnsupportedError
-from convflow.frontend.extents import Extent
+from convflow.frontend.extents import Extent, operators
 from convflow.frontend.feeds import as_array, is_literal
 from convflow.frontend.outputs import Output, Symbolic
 from convflow.frontend.traced_floats import TracedFloat
@@ -17,6 +17,9 @@ from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, Array, DType, dtype_named
 
 Tensor: TypeAlias = Any
 """An `Output`, or anything that NumPy or DLPack can read."""
+Ints: TypeAlias = int | Sequence[int]
+
+_PLAIN_NUMBERS = frozenset((bool, int, float))
 
 
 class Converted(NamedTuple):
@@ -47,14 +50,40 @@ def _native(dtype: DType) -> DType:
     return dtype
 
 
+def is_untyped(data: Any) -> bool:
+    """Whether it is a number of Python's, or a list of numbers. A list of tensors has their type."""
+    return is_literal(data) and not (isinstance(data, list | tuple) and _holds(data, _is_tensor))
+
+
+def _holds(items: list[Any] | tuple[Any, ...], test: Callable[[Any], bool]) -> bool:
+    if _PLAIN_NUMBERS.issuperset(map(type, items)):
+        return False
+    return any(_holds(item, test) if isinstance(item, list | tuple) else test(item) for item in items)
+
+
+def _is_tensor(item: Any) -> bool:
+    return _has_no_value(item) or hasattr(item, "__dlpack__")
+
+
+def _has_no_value(item: Any) -> bool:
+    """NumPy can read the stand-ins for a traced function's numbers, but nothing else that a graph yields."""
+    if isinstance(item, Extent):
+        return item._number is None
+    return isinstance(item, Symbolic) and not isinstance(item, TracedFloat)
+
+
 def tensor(data: Tensor) -> Array | Output:
     """Python's floats become float32, and its integers int64."""
-    if isinstance(data, Symbolic | Extent):
-        return data._as_output()
-    array = as_array(data, "an operand")
-    if array.dtype == FLOAT64 and is_literal(data):
-        return _literal(data, FLOAT32)
-    return array.astype(_native(array.dtype), copy=False)
+    if type(data) is not np.ndarray:
+        if isinstance(data, Symbolic | Extent):
+            return data._as_output()
+        if isinstance(data, list | tuple) and _holds(data, _has_no_value):
+            return tensor(operators().stack(data))
+        array = as_array(data, "an operand")
+        if array.dtype == FLOAT64 and is_untyped(data):
+            return _literal(data, FLOAT32)
+        data = array
+    return data.astype(_native(data.dtype), copy=False)  # type: ignore[no-any-return]
 
 
 def _literal(data: Any, dtype: DType) -> Array:
@@ -66,13 +95,27 @@ def _literal(data: Any, dtype: DType) -> Array:
 
 
 def converted(data: Tensor, dtype: DType) -> Operand:
-    found = data.exact if isinstance(data, TracedFloat) else tensor(data)
+    found = data._exact if isinstance(data, TracedFloat) else tensor(data)
     if found.dtype == dtype:
         return found
-    return _literal(data, dtype) if is_literal(data) else Converted(found, dtype)
+    return _literal(data, dtype) if is_untyped(data) else Converted(found, dtype)
+
+
+def source_of(operand: Operand) -> Array | Output:
+    return operand.source if isinstance(operand, Converted) else operand
+
+
+def copied_now(value: Tensor, dtype: Any, what: str) -> Array:
+    """A dense copy, for a constant or a variable to keep. `dtype` may be None."""
+    found = tensor(value) if dtype is None else converted(value, as_dtype(dtype))
+    if isinstance(source := source_of(found), Output):
+        raise InputError(f"{what} now, but {source.name!r} has none until its graph runs")
+    with np.errstate(all="ignore"):
+        return np.array(source, found.dtype, order="C")
 
 
 def _level(dtype: DType) -> int:
+    """The kinds in order: booleans, integers, floats."""
     return 2 if is_float(dtype) else int(dtype != BOOL)
 
 
@@ -91,13 +134,17 @@ def common(*items: Tensor, at_least: DType = BOOL) -> list[Operand]:
     Python's numbers and lists, and open sizes, take the type of the tensors beside them, unless of a higher kind.
     """
     found = [tensor(item) for item in items]
-    weak = [is_literal(item) or isinstance(item, Extent | TracedFloat) for item in items]
+    exact = [is_untyped(item) or isinstance(item, TracedFloat) for item in items]  # `tensor` may have rounded these
+    weak = [is_exact or isinstance(item, Extent) for item, is_exact in zip(items, exact, strict=True)]
     dtype = reduce(promote, (x.dtype for x, is_weak in zip(found, weak, strict=True) if not is_weak), BOOL)
     dtype = max(dtype, *(x.dtype for x, is_weak in zip(found, weak, strict=True) if is_weak), at_least, key=_level)
-    return [
-        converted(item if is_literal(item) or isinstance(item, TracedFloat) else x, dtype)
-        for item, x in zip(items, found, strict=True)
-    ]
+    return [converted(item if is_exact else x, dtype) for item, x, is_exact in zip(items, found, exact, strict=True)]
+
+
+def common_or_none(*items: Tensor | None) -> list[Operand | None]:
+    """As `common`, where some may be left out."""
+    given = iter(common(*(item for item in items if item is not None)))
+    return [None if item is None else next(given) for item in items]
 
 
 def floating(x: Tensor) -> Operand:
@@ -111,6 +158,10 @@ def integer(value: Any, what: str) -> int:
     except TypeError:
         pass
     raise InputError(f"{what} must be an integer, but is {value!r}")
+
+
+def optional_integer(value: Any, what: str) -> int | None:
+    return None if value is None else integer(value, what)
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import numbers
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 _STANDARD_NAMES = {
     "absolute": "abs",
+    "fabs": "abs",
+    "conjugate": "conj",
     "power": "pow",
     "rint": "round",
     "invert": "bitwise_invert",
@@ -34,6 +37,8 @@ def _method(function: str) -> Callable[..., Any]:
     def method(self: Symbolic, *args: Any, **options: Any) -> Any:
         # NumPy's functions call these methods with `out=None` and `dtype=None`.
         given = {"correction" if key == "ddof" else key: item for key, item in options.items() if item is not None}
+        if function in ("mean", "var", "std") and "dtype" in given:
+            self = operators().astype(self, given.pop("dtype"))
         return getattr(operators(), function)(self, *args, **given)
 
     return method
@@ -74,6 +79,33 @@ class Symbolic:
     __neg__, __pos__ = _method("negative"), _method("positive")
     __abs__, __invert__ = _method("abs"), _method("bitwise_invert")
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(other, equal=True)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(other, equal=False)
+
+    def _compare(self, other: object, equal: bool) -> Any:
+        if isinstance(other, Symbolic):
+            for side in (self, other):
+                if isinstance(output := side._as_output(), Output):  # a variable outside every graph is an array
+                    return Comparison(output.graph, self, other, equal)
+        elif not (
+            isinstance(other, numbers.Number | np.generic | list | tuple | Extent) or hasattr(other, "__dlpack__")
+        ):
+            return NotImplemented
+        return _compared(self, other, equal)
+
+    device = "cpu"  # the standard's attribute; `cf.compile` chooses where a graph runs
+
     # NumPy's commonest methods, so that a function of arrays can be traced as it stands.
     astype, squeeze, clip = _method("astype"), _method("squeeze"), _method("clip")
     sum, prod, mean, max, min = map(_method, ("sum", "prod", "mean", "max", "min"))
@@ -83,7 +115,9 @@ class Symbolic:
     def flatten(self) -> Any:
         return self.reshape(-1)
 
-    def reshape(self, *shape: Any) -> Any:
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        if order != "C":
+            raise InputError(f"a tensor of a graph is reshaped in the order 'C', not {order!r}; transpose it first")
         return operators().reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Any:
@@ -191,7 +225,15 @@ class Output(Symbolic):
         shape = self.graph._shadow.shape(self._value)
         if shape is None:
             return None
-        return tuple(size if isinstance(size, int) else Extent.of(self, axis, size) for axis, size in enumerate(shape))
+        return tuple(
+            size if isinstance(size, int) else Extent(self.graph, size, partial(self._size_along, axis))
+            for axis, size in enumerate(shape)
+        )
+
+    def _size_along(self, axis: int) -> Output:
+        from convflow.frontend.operators.axes import size_along
+
+        return size_along(self, axis)
 
     @property
     def ndim(self) -> int | None:
@@ -214,19 +256,6 @@ class Output(Symbolic):
     def __hash__(self) -> int:
         return hash((self.op, self.index))
 
-    def __eq__(self, other: object) -> Any:
-        return self._compare("equal", other)
-
-    def __ne__(self, other: object) -> Any:
-        return self._compare("not_equal", other)
-
-    def _compare(self, function: str, other: object) -> Any:
-        if isinstance(other, Symbolic):
-            return _Comparison(function, self, other)
-        if isinstance(other, numbers.Number | np.ndarray | np.generic | list | Extent):
-            return getattr(operators(), function)(self, other)
-        return NotImplemented
-
     def __repr__(self) -> str:
         return f"<Output {self.name!r}: {self._info.describe()}>"
 
@@ -240,22 +269,30 @@ class Deferred(Symbolic):
         return getattr(self._as_output(), attribute)
 
 
-class _Comparison(Deferred):
-    """`a == b` of two outputs: to Python, whether they are the same output; to an operator, the elementwise result."""
+class Comparison(Deferred):
+    """`a == b` or `a != b`, of two outputs or of an open size. To an operator it is the elementwise result.
+
+    Python, which compares to search lists and dicts, is told whether the two are one and the same.
+    """
 
     dtype = BOOL
 
-    def __init__(self, function: str, left: Output, right: Symbolic) -> None:
-        self._function, self._left, self._right = function, left, right
+    def __init__(self, graph: Graph, left: Symbolic | Extent, right: Any, equal: bool) -> None:
+        self._graph, self._left, self._right, self._equal = graph, left, right, equal
         self._output: Output | None = None
 
     def _as_output(self) -> Output:
-        if self._output is None:
-            self._output = getattr(operators(), self._function)(self._left, self._right)
+        if self._output is None or self._output.op._region not in self._graph._regions:  # made in a finished branch
+            self._output = _compared(self._left, self._right, self._equal)
+        assert self._output is not None
         return self._output
 
     def __bool__(self) -> bool:
-        if self._left.graph._shadow.tracing:  # there the user is thinking of arrays
+        if self._graph._shadow.tracing:  # there the user is thinking of arrays
             self._has_no_value()
-        same = self._left is (self._right._as_output() if isinstance(self._right, Deferred) else self._right)
-        return same == (self._function == "equal")
+        same = isinstance(self._right, Symbolic) and self._left._as_output() is self._right._as_output()
+        return same == self._equal
+
+
+def _compared(left: Any, right: Any, equal: bool) -> Any:
+    return operators().equal(left, right) if equal else operators().not_equal(left, right)

@@ -7,13 +7,11 @@ from typing import Any
 
 from convflow.errors import InputError
 from convflow.frontend.calls import as_output, scope_for
-from convflow.frontend.feeds import is_literal
 from convflow.frontend.graph import Scope, is_building
-from convflow.frontend.operands import Tensor, common, tensor
+from convflow.frontend.operands import Tensor, common, is_untyped, tensor
 from convflow.frontend.outputs import Output
-from convflow.frontend.switching import operand_like, output_like, predicate
-from convflow.frontend.trees import flatten, unflatten
-from convflow.ir.dtypes import BOOL
+from convflow.frontend.switching import operand_like, output_like, predicate, require_predicate
+from convflow.frontend.trees import Holder, flatten, unflatten
 from convflow.ir.graph import Region
 from convflow.ir.sizes import Dim
 from convflow.ops import dataflow
@@ -32,11 +30,7 @@ def _holds(pred: Tensor, user: str) -> bool:
     array = tensor(pred)
     if isinstance(array, Output):
         raise InputError(f"the predicate of {user} belongs to a graph; call it inside `with graph:`")
-    if array.dtype != BOOL or array.ndim:
-        raise InputError(
-            f"the predicate of {user} must be a scalar of type bool, but is {array.dtype} {list(array.shape)}; "
-            "compare, reduce or squeeze it"
-        )
+    require_predicate(array, user)
     return bool(array)
 
 
@@ -61,7 +55,9 @@ def _leaves_like(structure: Any, tree: Any, what: str) -> list[Any]:
     kind, keys, children = structure or (None, (), ())
     if kind is dict and isinstance(tree, dict) and tree.keys() == set(keys):
         items = [tree[key] for key in keys]
-    elif kind not in (dict, None) and isinstance(tree, list | tuple) and len(tree) == len(children):
+    elif kind is Holder and isinstance(tree, Holder) and tree._holding(None) == keys:
+        items = [tree._held()]
+    elif kind not in (dict, Holder, None) and isinstance(tree, list | tuple) and len(tree) == len(children):
         items = list(tree)
     else:
         wanted, found = (unflatten(each, itertools.repeat("x")) for each in (structure, flatten(tree, [])))
@@ -71,7 +67,7 @@ def _leaves_like(structure: Any, tree: Any, what: str) -> list[Any]:
 
 def _visible(scope: Scope, leaves: Sequence[Any], user: str) -> list[Any]:
     """As outputs, but for numbers, whose type is still to be chosen."""
-    found = [leaf if is_literal(leaf) else as_output(leaf, scope) for leaf in leaves]
+    found = [leaf if is_untyped(leaf) else as_output(leaf, scope) for leaf in leaves]
     for leaf in found:
         if isinstance(leaf, Output):
             scope.graph._require_visible(leaf, user)
@@ -161,7 +157,7 @@ class _Loop:
     def run_now(self, carried: list[Any]) -> list[Any]:
         while _holds(self.call(self.cond_fn, carried), "cf.while_loop"):
             carried = self.step(carried)
-        return carried
+        return [array if array.flags.writeable else array.copy() for array in carried]  # it may be a variable's own
 
     def trace(self, scope: Scope, initial: Sequence[Output]) -> tuple[Region, Region]:
         """Python may use the sizes that it sees, so it is shown only those that no trip changes."""

@@ -6,31 +6,34 @@ from typing import Any, NamedTuple, NoReturn
 
 from convflow.errors import InputError
 from convflow.frontend.calls import as_output, scope_for
-from convflow.frontend.feeds import is_literal
 from convflow.frontend.graph import Scope, current_scope
-from convflow.frontend.operands import Tensor, common, tensor
+from convflow.frontend.operands import Tensor, common, is_untyped, tensor
 from convflow.frontend.outputs import Operation, Output, Symbolic
-from convflow.ir.dtypes import BOOL, INT32, DType
+from convflow.ir.dtypes import BOOL, INT32, Array, DType
 from convflow.ops import dataflow
+
+
+def require_predicate(pred: Array | Output, user: str) -> None:
+    if pred.dtype != BOOL or pred.ndim:
+        found = pred._info.describe() if isinstance(pred, Output) else f"{pred.dtype} {list(pred.shape)}"
+        raise InputError(
+            f"the predicate of {user} must be a scalar of type bool, but is {found}; compare, reduce or squeeze it"
+        )
 
 
 def predicate(pred: Tensor, scope: Scope, user: str) -> Output:
     found = as_output(pred, scope)
-    if found.dtype != BOOL or found.ndim:
-        raise InputError(
-            f"the predicate of {user} must be a scalar of type bool, but is {found._info.describe()}; "
-            "compare, reduce or squeeze it"
-        )
+    require_predicate(found, user)
     return found
 
 
 def operand_like(data: Tensor, dtype: DType) -> Any:
     """Python's numbers take the type if they are not of a higher kind. Everything else keeps its own."""
-    return common(data, dtype.type(0))[0] if is_literal(data) else tensor(data)
+    return common(data, dtype.type(0))[0] if is_untyped(data) else tensor(data)
 
 
 def output_like(data: Tensor, dtype: DType, scope: Scope) -> Output:
-    return as_output(operand_like(data, dtype) if is_literal(data) else data, scope)
+    return as_output(operand_like(data, dtype) if is_untyped(data) else data, scope)
 
 
 class Switch:
@@ -94,7 +97,7 @@ def merge(inputs: Sequence[Tensor], *, name: str | None = None) -> Merged:
     if not items:
         raise InputError(f"cf.merge takes a list of one or more tensors, not {inputs!r}")
     scope = scope_for(*items)
-    items = [item if is_literal(item) else as_output(item, scope) for item in items]
+    items = [item if is_untyped(item) else as_output(item, scope) for item in items]
     dtype = next((item.dtype for item in items if isinstance(item, Output)), None) or common(*items)[0].dtype
     outputs = [output_like(item, dtype, scope) for item in items]
     origin = scope._origin("Merge", name)

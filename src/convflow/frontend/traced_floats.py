@@ -14,21 +14,35 @@ from convflow.frontend.outputs import Deferred, Output, Symbolic
 from convflow.ir.dtypes import FLOAT32
 
 
-def _both_ways(name: str, reflected: str | None = None) -> tuple[Any, Any]:
+def _is_number(other: Any) -> bool:
+    return isinstance(other, TracedFloat | Extent | numbers.Real)
+
+
+def _arithmetic(name: str) -> tuple[Any, Any]:
+    """An operator and its reflection. With another number they give a traced float, and read neither."""
     function = getattr(operator, name)
 
     def method(dunder: str, combine: Callable[[Any, Any], Any]) -> Callable[[TracedFloat, Any], Any]:
         def call(self: TracedFloat, other: Any) -> Any:
-            if not isinstance(other, TracedFloat | Extent | numbers.Real):
+            if not _is_number(other):
                 return getattr(Symbolic, dunder)(self, other)
-            if reflected:
-                return combine(float(self), float(other))
-            exact = combine(self.exact, other.exact if isinstance(other, TracedFloat) else other)
+            exact = combine(self._exact, other._exact if isinstance(other, TracedFloat) else other)
             return TracedFloat(exact, lambda: combine(float(self), float(other)))
 
         return call
 
-    return method(f"__{name}__", function), method(f"__{reflected or 'r' + name}__", lambda a, b: function(b, a))
+    return method(f"__{name}__", function), method(f"__r{name}__", lambda a, b: function(b, a))
+
+
+def _comparison(name: str) -> Any:
+    """With another number it reads both, so that Python's `if` can decide."""
+
+    def call(self: TracedFloat, other: Any) -> Any:
+        if not _is_number(other):
+            return getattr(Symbolic, f"__{name}__")(self, other)
+        return getattr(operator, name)(float(self), float(other))
+
+    return call
 
 
 class TracedFloat(Deferred):
@@ -38,22 +52,32 @@ class TracedFloat(Deferred):
     """
 
     def __init__(self, exact: Output, read: Callable[[], float]) -> None:
-        self.exact, self._read = exact, read
+        self._exact, self._read = exact, read
 
     def _as_output(self) -> Output:
-        output: Output = operators().astype(self.exact, FLOAT32)
+        output: Output = operators().astype(self._exact, FLOAT32)
         return output
 
-    __add__, __radd__ = _both_ways("add")
-    __sub__, __rsub__ = _both_ways("sub")
-    __mul__, __rmul__ = _both_ways("mul")
-    __truediv__, __rtruediv__ = _both_ways("truediv")
-    __pow__, __rpow__ = _both_ways("pow")
-    __lt__, __gt__ = _both_ways("lt", "gt")
-    __le__, __ge__ = _both_ways("le", "ge")
+    __add__, __radd__ = _arithmetic("add")
+    __sub__, __rsub__ = _arithmetic("sub")
+    __mul__, __rmul__ = _arithmetic("mul")
+    __truediv__, __rtruediv__ = _arithmetic("truediv")
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv")
+    __mod__, __rmod__ = _arithmetic("mod")
+    __pow__, __rpow__ = _arithmetic("pow")
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("lt", "le", "gt", "ge", "eq", "ne"))
 
     def __neg__(self) -> Any:
         return self * -1.0
+
+    def __pos__(self) -> TracedFloat:
+        return self
+
+    def __abs__(self) -> TracedFloat:
+        return TracedFloat(abs(self._exact), lambda: abs(float(self)))
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(float(self), digits)
 
     def __float__(self) -> float:
         return self._read()
@@ -70,11 +94,10 @@ class TracedFloat(Deferred):
     def __int__(self) -> int:
         return int(float(self))
 
+    __trunc__ = __int__
+
     def __bool__(self) -> bool:
         return bool(float(self))
-
-    def __eq__(self, other: object) -> bool:
-        return float(self) == other if isinstance(other, TracedFloat | Extent | numbers.Real) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(float(self))

@@ -3,12 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.frontend.calls import constant, placeholder
+from convflow.frontend.calls import LARGEST_SIZE, constant, placeholder
 from convflow.frontend.extents import Extent
 from convflow.frontend.graph import Graph, current_scope, is_building
 from convflow.frontend.operands import tensor
@@ -28,7 +29,10 @@ _MAX_TRACES = 64
 
 
 class _Trace:
-    """It serves every call whose arguments agree on `_assumed`: (leaf, axis or None for its value, number)."""
+    """A function's program, which serves every call whose arguments agree with what Python read while tracing.
+
+    Each entry of `_assumed` is a leaf's index, an axis (None for a number's own value) and what was found there.
+    """
 
     def __init__(
         self, function: Callable[..., Any], structure: Any, leaves: list[Any], compiler: Callable[..., Program]
@@ -46,7 +50,7 @@ class _Trace:
         graph._shadow.examples.clear()  # whatever outlives the trace can no longer add to its assumptions
         graph._shadow.tracing = False
         for index, stand_in in enumerate(stand_ins):
-            if isinstance(stand_in, Extent) and isinstance(number := graph._shadow.number(stand_in._size), int):
+            if isinstance(stand_in, Extent) and isinstance(number := stand_in._number, int):
                 self._assumed.add((index, None, _identity(number)))
             elif isinstance(stand_in, Output) and index in self._feeds.values():
                 fixed = enumerate(stand_in.shape or ())
@@ -57,15 +61,15 @@ class _Trace:
         self._feeds = {name: index for name, index in self._feeds.items() if name in needed}
 
     def _stand_in(self, index: int, leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray) and not _is_number(leaf):
-            return leaf
+        """What the function gets in place of a leaf of its arguments."""
+        name = f"argument{index}"
         if isinstance(leaf, np.ndarray):
-            output = placeholder(
-                leaf.dtype, [f"argument{index}.{axis}" for axis in range(leaf.ndim)], f"argument{index}"
-            )
+            output = placeholder(leaf.dtype, [f"{name}.{axis}" for axis in range(leaf.ndim)], name)
             output.graph._shadow.set_example_shape(output._value, leaf.shape)
+        elif _is_number(leaf):
+            output = placeholder(INT64 if isinstance(leaf, int) else FLOAT64, [], name)
         else:
-            output = placeholder(INT64 if isinstance(leaf, int) else FLOAT64, [], f"argument{index}")
+            return leaf
         self._feeds[output.name] = index
         if isinstance(leaf, int):
             return Extent(output.graph, output.graph._shadow.set_example_value(output._value, leaf), lambda: output)
@@ -117,7 +121,7 @@ def _identity(number: float) -> str:
 
 
 def _is_number(leaf: Any) -> bool:
-    return type(leaf) is float or (type(leaf) is int and abs(leaf) < 2**62)
+    return type(leaf) is float or (type(leaf) is int and abs(leaf) < LARGEST_SIZE)
 
 
 def _is_tensor(leaf: Any) -> bool:
@@ -127,11 +131,16 @@ def _is_tensor(leaf: Any) -> bool:
 def _fetch(result: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     """A tensor's name and what makes a result of its array, or else a result that is the same for every call."""
     if isinstance(result, TracedFloat):
-        return result.exact.name, float
+        return result._exact.name, float
     if isinstance(result, Symbolic | Extent):
         output = result._as_output()
         current_scope().graph._require_visible(output, "the traced function's result")
         return output.name, int if isinstance(result, Extent) else np.asarray
+    holds_tensors = any(isinstance(item, Output | Extent) for item in getattr(result, "__dict__", {}).values())
+    if holds_tensors or isinstance(result, GeneratorType):
+        raise InputError(
+            f"a traced function cannot return tensors in a {type(result).__name__}; use dicts, lists and tuples"
+        )
     return result.copy() if isinstance(result, np.ndarray) else result, None
 
 

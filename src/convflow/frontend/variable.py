@@ -3,12 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from convflow.errors import InputError
 from convflow.frontend.calls import apply, scope_for
 from convflow.frontend.graph import Graph, current_scope, is_building
-from convflow.frontend.operands import Converted, Tensor, as_dtype, converted, promote, tensor
+from convflow.frontend.operands import Tensor, copied_now, promote
 from convflow.frontend.outputs import Deferred, Output
 from convflow.frontend.switching import Switch, named_scope, operand_like, output_like
 from convflow.ir.dtypes import Array, DType, is_float
@@ -53,15 +51,10 @@ class Variable(Deferred):
     """
 
     def __init__(self, value: Tensor, dtype: Any = None, name: str | None = None) -> None:
-        found = tensor(value) if dtype is None else converted(value, as_dtype(dtype))
-        source = found.source if isinstance(found, Converted) else found
-        if isinstance(source, Output):
-            raise InputError(f"a variable needs its first value now, but {source.name!r} has none until its graph runs")
-        with np.errstate(all="ignore"):
-            self._state = VariableState(np.array(source, found.dtype, order="C"))
+        initial = copied_now(value, dtype, "a variable needs its first value")
+        self._state = VariableState(initial)
         self._name = name
-        self.dtype, self.shape = found.dtype, self._state.initial.shape
-        self.ndim, self.size = len(self.shape), self._state.initial.size
+        self.dtype, self.shape, self.ndim, self.size = initial.dtype, initial.shape, initial.ndim, initial.size
         self._home: Graph | None = None
         if is_building():
             self._home = self._reference(current_scope().graph).graph
@@ -87,9 +80,12 @@ class Variable(Deferred):
         return None if graph is None else self._reference(graph)
 
     def _as_output(self) -> Any:
-        """Outside every graph, the array that it holds."""
-        reference = self._in_graph()
-        return self._state.value if reference is None else reference
+        """Outside every graph, the array that it holds, which only an assignment may change."""
+        if (reference := self._in_graph()) is not None:
+            return reference
+        view = self._state.value.view()
+        view.flags.writeable = False
+        return view
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute in ("name", "op", "index", "graph") and self._in_graph() is None:

@@ -31,6 +31,10 @@ class Grid:
         self._options = check_options(threads)
         self._prepared: _Prepared | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other arrays, and may land on another CPU."""
+        return vars(self) | {"_prepared": None}
+
     def __len__(self) -> int:
         return len(self.operations)
 

@@ -1,6 +1,5 @@
 """The record of one operation on the caller's arrays, and its checks."""
 
-import difflib
 import math
 import numbers
 from collections.abc import Iterable, Sequence
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convflow.errors import Error, InputError, UnsupportedError
+from convflow.errors import Error, InputError, UnsupportedError, did_you_mean
 from convflow.frontend.feeds import as_array, is_literal
 from convflow.frontend.grids.functions import (
     NAMES,
@@ -25,7 +24,7 @@ from convflow.frontend.grids.layout import Layout
 from convflow.frontend.operands import integers, promote
 from convflow.ir.dtypes import FLOAT64, Array, DType, is_float, is_narrow_float, is_native
 
-_WHOLE_ARRAY = 2**31 - 1
+_WHOLE_ARRAY = 2**31 - 1  # ND4J's marker for all the axes
 _SIMPLE_EXPONENTS = (2, 3, 0.5, -1)  # worth a program of their own, since they need no logarithm
 
 
@@ -178,8 +177,8 @@ def _is_number(value: Any) -> bool:
 def _family_of(name: str, y: Any, has_dimensions: bool) -> OpType:
     families = [family for family, names in NAMES.items() if isinstance(name, str) and name in names]
     if not families:
-        near = difflib.get_close_matches(str(name), sorted({name for names in NAMES.values() for name in names}))
-        hint = f"did you mean {' or '.join(map(repr, near))}?" if near else "the manual's page on grids lists them"
+        known = {each for names in NAMES.values() for each in names}
+        hint = did_you_mean(name, known, "the manual's page on grids lists them")
         raise InputError(f"a grid has no operation called {name!r}; {hint}")
     if y is None:
         fitting = [OpType.TRANSFORM, OpType.REDUCE, OpType.INDEX_REDUCE, OpType.VARIANCE]

@@ -67,5 +67,6 @@ def _size_along(x: Value, axis: int) -> Value:
     return size_tensor(x.shape[axis])
 
 
-def size_along(x: Output, axis: int) -> Any:
-    return apply("Size", _size_along, [x], result=INT64, axis=axis)
+def size_along(x: Output, axis: int) -> Output:
+    size: Output = apply("Size", _size_along, [x], result=INT64, axis=axis)
+    return size

@@ -1,17 +1,18 @@
 """The convolution functions and their records of options, with PyTorch's layouts and meanings."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from convflow.errors import InputError
 from convflow.frontend import eager
 from convflow.frontend.calls import Call, apply
-from convflow.frontend.feeds import is_literal
-from convflow.frontend.operands import Operand, Tensor, common, integer, integers, per_axis, tensor
+from convflow.frontend.operands import Ints, Operand, Tensor, common, integer, integers, is_untyped, per_axis, tensor
+from convflow.frontend.operators.manipulation import batched
+from convflow.frontend.trees import Holder
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32
 from convflow.ir.graph import Value
@@ -24,17 +25,17 @@ __all__ = [
     "conv_transpose2d", "conv_transpose3d",
 ]  # fmt: skip
 
-_Ints: TypeAlias = int | Sequence[int]
 _Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 _Pairs: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 def _frozen(option: Any) -> Any:
+    option = option.tolist() if isinstance(option, np.ndarray) else option
     return tuple(map(_frozen, option)) if isinstance(option, list | tuple) else option
 
 
 @dataclass(frozen=True, eq=False)
-class _FuncOptions:
+class _FuncOptions(Holder):
     """Values are checked at the call. The bias is held, not copied, so changes to it are seen."""
 
     bias: Tensor | None = None
@@ -48,6 +49,12 @@ class _FuncOptions:
         if unknown := changes.keys() - vars(self).keys():
             raise InputError(f"{type(self).__name__} has no option {unknown.pop()!r}; it has {', '.join(vars(self))}")
         return dataclasses.replace(self, **changes)
+
+    def _held(self) -> Tensor | None:
+        return self.bias
+
+    def _holding(self, tree: Tensor | None) -> Self:
+        return dataclasses.replace(self, bias=tree)
 
     def _settings(self) -> tuple[Any, ...]:
         return tuple(vars(self).values())[1:]
@@ -65,19 +72,19 @@ class _FuncOptions:
 
 @dataclass(frozen=True, eq=False)
 class _PlainOptions(_FuncOptions):
-    stride: _Ints = 1
+    stride: Ints = 1
     padding: _Padding = 0
-    dilation: _Ints = 1
+    dilation: Ints = 1
     groups: int = 1
 
 
 @dataclass(frozen=True, eq=False)
 class _TransposedOptions(_FuncOptions):
-    stride: _Ints = 1
+    stride: Ints = 1
     padding: _Padding = 0
-    output_padding: _Ints = 0
+    output_padding: Ints = 0
     groups: int = 1
-    dilation: _Ints = 1
+    dilation: Ints = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,11 +129,9 @@ def _expand(
 ) -> Value:
     """It is transposed if there is an `output_padding`."""
     axes = len(strides)
-    if x.rank not in (axes + 1, axes + 2):
-        raise refuse(f"expected a {axes + 1}-D (unbatched) or {axes + 2}-D (batched) input, but got ", x)
+    batch = batched(x, axes)
     if w.rank != axes + 2:
         raise refuse(f"expected a {axes + 2}-dimensional weight, but got ", w)
-    batch = x if x.rank == w.rank else views.expand_dims(x, [0])
     options = convolution.ConvOptions(strides, dilations, groups)
     taps = convolution.filter_taps(batch, w, options)
     if w.shape[0] == 0:
@@ -202,14 +207,14 @@ def _checked(axes: int, stride: Any, padding: Any, dilation: Any, groups: Any, o
 
 def _operands(items: list[Tensor]) -> list[Operand]:
     """Tensors are never promoted, but Python's lists take their type."""
-    typed = [tensor(item) for item in items if not is_literal(item)]
+    typed = [tensor(item) for item in items if not is_untyped(item)]
     if len({x.dtype for x in typed}) > 1:
         found = " and ".join(str(x.dtype) for x in typed)
         raise InputError(f"the types of input, weight and bias should be the same, but are {found}; cast them to one")
     return common(*items) if typed else common(*items, at_least=FLOAT32)
 
 
-_PLAIN = "not transposed"
+_PLAIN = "not transposed"  # in place of an output_padding, where None would let a caller's None through
 _DEFAULTS = {repr(record()._settings()) for record in (_PlainOptions, _TransposedOptions)}
 
 
@@ -246,16 +251,33 @@ def _record(record: type[_FuncOptions], bias: Any, options: Any, others: tuple[A
     return options
 
 
-def _plain(axes: int, record: type[_PlainOptions]) -> Callable[..., Any]:
+class _Conv(Protocol):
+    """What type checkers and editors see of the functions that `_plain` makes."""
+
+    def __call__(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Ints = 1, padding: _Padding = 0,
+        dilation: Ints = 1, groups: int = 1, *, options: _PlainOptions | None = None, name: str | None = None,
+    ) -> Any: ...  # fmt: skip
+
+
+class _ConvTranspose(Protocol):
+    def __call__(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Ints = 1, padding: _Padding = 0,
+        output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *, options: _TransposedOptions | None = None,
+        name: str | None = None,
+    ) -> Any: ...  # fmt: skip
+
+
+def _plain(axes: int, record: type[_PlainOptions]) -> _Conv:
     op_type = f"Conv{axes}D"
 
     def conv(
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
-        stride: _Ints = 1,
+        stride: Ints = 1,
         padding: _Padding = 0,
-        dilation: _Ints = 1,
+        dilation: Ints = 1,
         groups: int = 1,
         *,
         options: _PlainOptions | None = None,
@@ -273,18 +295,18 @@ def _plain(axes: int, record: type[_PlainOptions]) -> Callable[..., Any]:
     return conv
 
 
-def _transposed(axes: int, record: type[_TransposedOptions]) -> Callable[..., Any]:
+def _transposed(axes: int, record: type[_TransposedOptions]) -> _ConvTranspose:
     op_type = f"ConvTranspose{axes}D"
 
     def conv_transpose(
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
-        stride: _Ints = 1,
+        stride: Ints = 1,
         padding: _Padding = 0,
-        output_padding: _Ints = 0,
+        output_padding: Ints = 0,
         groups: int = 1,
-        dilation: _Ints = 1,
+        dilation: Ints = 1,
         *,
         options: _TransposedOptions | None = None,
         name: str | None = None,

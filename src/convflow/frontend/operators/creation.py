@@ -8,9 +8,9 @@ from convflow.errors import InputError
 from convflow.frontend.calls import apply, as_output
 from convflow.frontend.extents import Extent
 from convflow.frontend.graph import current_scope, is_building
-from convflow.frontend.operands import Converted, Operand, Tensor, as_dtype, common, converted, tensor
+from convflow.frontend.operands import Converted, Operand, Tensor, as_dtype, common, converted, source_of, tensor
 from convflow.frontend.operators.elementwise import astype, check_device
-from convflow.frontend.operators.manipulation import flattened, size_list, stack
+from convflow.frontend.operators.manipulation import broadcast_value, flattened, size_list, stack
 from convflow.frontend.outputs import Symbolic
 from convflow.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float
 from convflow.ir.graph import Value
@@ -26,11 +26,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _seed(value: Tensor, dtype: DType | None, device: Any = None) -> Operand:
+def _in_current_graph(value: Tensor, dtype: DType | None, device: Any = None) -> Operand:
     """A number that a tensor is made from. It joins the graph that is being built, and so the tensor does."""
     check_device(device)
     operand = tensor(value) if dtype is None else converted(value, dtype)
-    source = operand.source if isinstance(operand, Converted) else operand
+    source = source_of(operand)
     if not is_building() or isinstance(source, Symbolic):
         return operand
     return converted(as_output(source, current_scope()), operand.dtype)
@@ -50,15 +50,13 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
     if isinstance(obj, list | tuple) and _holds_tensors(obj):
         obj = stack([asarray(item) if isinstance(item, list | tuple) else item for item in obj])
     found = tensor(obj) if dtype is None else converted(obj, as_dtype(dtype))
-    if (
-        copy is False
-        and not isinstance(obj, Symbolic)
-        and (isinstance(found, Converted) or isinstance(obj, list | tuple))
-    ):
+    needs_copy = isinstance(found, Converted) or isinstance(obj, list | tuple)
+    if copy is False and needs_copy and not isinstance(obj, Symbolic):
         raise InputError("this conversion needs a copy; leave out copy=False")
     if isinstance(found, Converted):
         return astype(*found)
-    return found.copy() if copy and isinstance(found, np.ndarray) else found
+    is_variable = isinstance(obj, Symbolic)  # or else an output, which is no array
+    return found.copy() if (copy or is_variable) and isinstance(found, np.ndarray) else found
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
@@ -66,13 +64,10 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
     return asarray(x, device=device, copy=copy)
 
 
-def _fill(value: Value, sizes: Shape) -> Value:
-    return views.broadcast_to(value, sizes)
-
-
 def full(shape: Any, fill_value: Tensor, dtype: Any = None, *, device: Any = None, name: str | None = None) -> Any:
     """Every element is `fill_value`."""
-    return apply("Fill", _fill, [_seed(fill_value, _chosen(dtype, None), device)], name, sizes=size_list(shape))
+    value = _in_current_graph(fill_value, _chosen(dtype, None), device)
+    return apply("Fill", broadcast_value, [value], name, sizes=size_list(shape))
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None, name: str | None = None) -> Any:
@@ -95,9 +90,8 @@ def full_like(
     """`fill_value` in the shape of `x`, and by default in its type."""
     check_device(device)
     x = tensor(x)
-    return apply(
-        "FillLike", _fill_like, [converted(fill_value, x.dtype if dtype is None else as_dtype(dtype)), x], name
-    )
+    value = converted(fill_value, x.dtype if dtype is None else as_dtype(dtype))
+    return apply("FillLike", _fill_like, [value, x], name)
 
 
 def zeros_like(x: Tensor, /, dtype: Any = None, *, device: Any = None, name: str | None = None) -> Any:
@@ -133,7 +127,7 @@ def arange(
     limits = (0, start, step) if stop is None else (start, stop, step)
     natural = common(*limits, at_least=INT64)[0].dtype
     result = natural if dtype is None else as_dtype(dtype)
-    operands = [_seed(limit, FLOAT64 if is_float(natural) else INT64, device) for limit in limits]
+    operands = [_in_current_graph(limit, FLOAT64 if is_float(natural) else INT64, device) for limit in limits]
     return apply("Range", _arange, operands, name, result, dtype=result)
 
 
@@ -157,7 +151,7 @@ def linspace(
     name: str | None = None,
 ) -> Any:
     """`num` evenly spaced numbers, by default in float32."""
-    result, operands = _chosen(dtype, FLOAT32), [_seed(limit, FLOAT64, device) for limit in (start, stop)]
+    result, operands = _chosen(dtype, FLOAT32), [_in_current_graph(limit, FLOAT64, device) for limit in (start, stop)]
     return apply("LinSpace", _linspace, operands, name, result, [num], endpoint=bool(endpoint), dtype=result)
 
 
@@ -173,7 +167,7 @@ def eye(
     n_rows: Any, n_cols: Any = None, /, *, k: int = 0, dtype: Any = None, device: Any = None, name: str | None = None
 ) -> Any:
     """Ones on the diagonal that lies `k` above the main one, and zeros elsewhere."""
-    one = _seed(1, _chosen(dtype, FLOAT32), device)
+    one = _in_current_graph(1, _chosen(dtype, FLOAT32), device)
     return apply("Eye", _eye, [one], name, sizes=size_list([n_rows, n_rows if n_cols is None else n_cols, k]))
 
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from convflow.errors import InputError
 from convflow.frontend.calls import apply
-from convflow.frontend.operands import Tensor, as_dtype, common, converted
+from convflow.frontend.operands import Tensor, as_dtype, common, common_or_none, converted
 from convflow.ir.dtypes import BOOL, FLOAT32, INT64, DType, dtype_named, is_float
 from convflow.ir.graph import Value
 from convflow.ops import activations
@@ -185,8 +185,7 @@ def where(condition: Tensor, x1: Tensor, x2: Tensor, /, *, name: str | None = No
 
 def clip(x: Tensor, /, min: Tensor | None = None, max: Tensor | None = None, *, name: str | None = None) -> Any:
     """Each element held between the limits that are given."""
-    operands = iter(common(*(item for item in (x, min, max) if item is not None)))
-    return apply("Clip", activations.clip, [None if item is None else next(operands) for item in (x, min, max)], name)
+    return apply("Clip", activations.clip, common_or_none(x, min, max), name)
 
 
 def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: Any = None, name: str | None = None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from convflow.errors import IndexRangeError, InputError
 from convflow.frontend.calls import apply
 from convflow.frontend.extents import Extent
-from convflow.frontend.operands import Operand, Tensor, converted, integer, tensor
+from convflow.frontend.operands import Operand, Tensor, converted, integer, optional_integer, tensor
 from convflow.frontend.operators.manipulation import flattened
 from convflow.frontend.outputs import Symbolic
 from convflow.ir.dtypes import BOOL, INT64
@@ -30,7 +30,7 @@ def _take(x: Value, indices: Value, axis: int | None) -> Value:
 
 def take(x: Tensor, indices: Tensor, /, axis: int | None = None, *, name: str | None = None) -> Any:
     """The slices at some positions along an axis. With no axis, `x` is flattened first."""
-    axis = None if axis is None else integer(axis, "axis")
+    axis = optional_integer(axis, "axis")
     return apply("Gather", _take, [tensor(x), positions(indices)], name, axis=axis)
 
 

@@ -1,11 +1,22 @@
 """Operators that rearrange elements."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
 from convflow.errors import InputError
 from convflow.frontend.calls import apply
-from convflow.frontend.operands import Tensor, common, converted, integer, integers, optional_integers, tensor
+from convflow.frontend.operands import (
+    Tensor,
+    common,
+    common_or_none,
+    converted,
+    integer,
+    integers,
+    optional_integer,
+    optional_integers,
+    tensor,
+)
 from convflow.frontend.outputs import Symbolic
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Shape, equal, maximum, product
@@ -34,6 +45,13 @@ def flattened(x: Value) -> Value:
     return views.reshape(x, [product(x.shape)])
 
 
+def batched(x: Value, axes: int) -> Value:
+    """With a batch axis in front of the channels and so many other axes, if it was left out."""
+    if x.rank not in (axes + 1, axes + 2):
+        raise refuse(f"expected a {axes + 1}-D (unbatched) or {axes + 2}-D (batched) input, but got ", x)
+    return x if x.rank == axes + 2 else views.expand_dims(x, [0])
+
+
 def _reshape(x: Value, sizes: Shape) -> Value:
     return views.reshape(x, sizes)
 
@@ -43,13 +61,13 @@ def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None, name: str | N
     return apply("Reshape", _reshape, [tensor(x)], name, sizes=size_list(shape))
 
 
-def _broadcast_to(x: Value, sizes: Shape) -> Value:
+def broadcast_value(x: Value, sizes: Shape) -> Value:
     return views.broadcast_to(x, sizes)
 
 
 def broadcast_to(x: Tensor, /, shape: Any, *, name: str | None = None) -> Any:
     """Repeated along new leading axes, and along axes of size 1."""
-    return apply("BroadcastTo", _broadcast_to, [tensor(x)], name, sizes=size_list(shape))
+    return apply("BroadcastTo", broadcast_value, [tensor(x)], name, sizes=size_list(shape))
 
 
 def _broadcast_arrays(*xs: Value) -> list[Value]:
@@ -114,7 +132,7 @@ def _concat(*pieces: Value, axis: int | None) -> Value:
 
 def concat(arrays: Sequence[Tensor], /, axis: int | None = 0, *, name: str | None = None) -> Any:
     """Joined along an axis that they have, or with None, flattened first."""
-    return apply("Concat", _concat, _pieces(arrays), name, axis=None if axis is None else integer(axis, "axis"))
+    return apply("Concat", _concat, _pieces(arrays), name, axis=optional_integer(axis, "axis"))
 
 
 def _stack(*pieces: Value, axis: int) -> Value:
@@ -148,7 +166,7 @@ def _roll(x: Value, sizes: Shape, axes: Sequence[int] | None) -> Value:
         return views.reshape(_roll(flattened(x), sizes, [0]), x.shape)
     if len(sizes) not in (1, len(axes)):
         raise refuse(f"give one shift, or one for each of the {len(axes)} axes, not {len(sizes)}")
-    for axis, shift in zip(axes, sizes * (len(axes) // len(sizes)), strict=True):
+    for axis, shift in zip(axes, sizes * len(axes) if len(sizes) == 1 else sizes, strict=True):
         size = x.shape[axis := normalize_axis(axis, x.rank)]
         cut = maximum(-shift % maximum(size, 1), 0)
         x = joining.concat([views.slice_axis(x, axis, cut, None), views.slice_axis(x, axis, None, cut)], axis)
@@ -191,8 +209,7 @@ def diff(
     """The differences between neighbours along an axis, taken `n` times."""
     if integer(n, "n") < 0:
         raise InputError(f"n must not be negative, but is {n}")
-    given = iter(common(*(item for item in (x, prepend, append) if item is not None)))
-    operands = [None if item is None else next(given) for item in (x, prepend, append)]
+    operands = common_or_none(x, prepend, append)
     return apply("Diff", _diff, operands, name, axis=integer(axis, "axis"), count=int(n))
 
 
@@ -220,8 +237,12 @@ def pad(input: Tensor, pad: Any, mode: str = "constant", value: Tensor = None, *
         entries = [amount for entry in entries for amount in entry]
     if len(entries) % 2:
         raise InputError(f"flat padding must be (before, after) for the last axis, the one before..., but is {pad!r}")
-    if not isinstance(mode, str) or (mode != "constant" and value is not None):
-        raise InputError(f"mode must be a name such as 'reflect', and only 'constant' takes a value, but is {mode!r}")
+    if not isinstance(mode, str):
+        raise InputError(f"mode must be a name such as 'reflect', but is {mode!r}")
+    if mode != "constant" and value is not None:
+        if not isinstance(value, numbers.Real) or value != 0:  # PyTorch lets 0 stand for no value
+            raise InputError(f"only 'constant' padding takes a value, but the mode is {mode!r}; leave the value out")
+        value = None
     operands = [x, None if value is None else converted(value, x.dtype)]
     form = "each axis" if nested else "last first"
     return apply("Pad", _pad, operands, name, sizes=size_list(entries), form=form, mode=_PAD_MODES.get(mode, mode))

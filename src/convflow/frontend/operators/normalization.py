@@ -10,7 +10,7 @@ from convflow.frontend.calls import apply
 from convflow.frontend.operands import Operand, Tensor, converted, floating, integer, integers, real, tensor
 from convflow.frontend.operators.manipulation import size_list
 from convflow.frontend.outputs import Symbolic
-from convflow.ir.dtypes import compute_dtype
+from convflow.ir.dtypes import Array, compute_dtype
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Shape, equal, product
 from convflow.ops import elementwise as ew
@@ -60,7 +60,7 @@ def _own_statistics(
         result = normalization.instance_norm(x, scale, shift, epsilon)
     else:
         result = normalization.batch_norm_training(x, scale, shift, epsilon)[0]
-    axes = [*[0] * (not per_instance), *range(2, x.rank)]
+    axes = [*([] if per_instance else [0]), *range(2, x.rank)]
     count = product(x.shape[axis] for axis in axes)
     require(1 - equal(count, 1), "input ", x, " has one value for each channel, which is too few for statistics")
     if means is None or variances is None:
@@ -76,9 +76,15 @@ def _own_statistics(
     return [result, *moved]
 
 
+def _is_writable(given: Tensor, array: Array) -> bool:
+    """A list gives a writable array too, but one that the caller never sees."""
+    return hasattr(given, "dtype") and array.flags.writeable
+
+
 def _by_channel(
     op_type: str, tensors: Sequence[Tensor], own: bool, momentum: float, eps: float, name: str | None
 ) -> Any:
+    """`tensors` are the input, the running mean and variance, weight and bias. `own` takes the input's statistics."""
     operands, epsilon = _with_terms(*tensors), real(eps, "eps")
     running = [item for item in tensors[1:3] if item is not None]
     if len(running) == 1 or not (own or running):
@@ -86,12 +92,8 @@ def _by_channel(
     if not own:
         return apply(op_type, normalization.batch_norm, operands, name, epsilon=epsilon)
     targets: list[Any] = [tensor(item) for item in running]
-    if running and (
-        any(isinstance(item, Symbolic) for item in tensors)
-        or not all(
-            hasattr(item, "dtype") and target.flags.writeable for item, target in zip(running, targets, strict=True)
-        )
-    ):
+    is_eager = not any(isinstance(item, Symbolic) for item in tensors)
+    if running and not (is_eager and all(map(_is_writable, running, targets))):
         raise InputError("running statistics are updated in place, so need writable arrays and no graph; pass None")
     dtypes = [x.dtype for x in operands[:3] if x is not None]
     options: dict[str, Any] = {"per_instance": op_type == "InstanceNorm", "momentum": real(momentum, "momentum")}

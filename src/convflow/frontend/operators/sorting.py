@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from convflow.errors import InputError
 from convflow.frontend.calls import apply
-from convflow.frontend.operands import Tensor, common, integer, tensor
+from convflow.frontend.operands import Tensor, common, integer, optional_integer, tensor
 from convflow.frontend.operators.indexing import positions
 from convflow.frontend.operators.manipulation import flattened
 from convflow.ir.dtypes import INT64, is_integer
@@ -93,7 +93,7 @@ def _repeat(x: Value, repeats: Value, axis: int | None) -> Value:
 
 def repeat(x: Tensor, repeats: Tensor, /, axis: int | None = None, *, name: str | None = None) -> Any:
     """Each element along an axis, `repeats` times: one count, or one for each. With no axis, `x` is flattened."""
-    axis = None if axis is None else integer(axis, "axis")
+    axis = optional_integer(axis, "axis")
     return apply("Repeat", _repeat, [tensor(x), positions(repeats)], name, axis=axis)
 
 

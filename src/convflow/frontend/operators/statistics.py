@@ -12,7 +12,7 @@ from convflow.frontend.operands import (
     as_dtype,
     converted,
     floating,
-    integer,
+    optional_integer,
     optional_integers,
     real,
     tensor,
@@ -31,6 +31,14 @@ __all__ = [
 ]  # fmt: skip
 
 _Axes = int | Sequence[int] | None
+_COMBINED_BY = {
+    "Sum": "add",
+    "Prod": "multiply",
+    "Max": "maximum",
+    "Min": "minimum",
+    "Any": "maximum",
+    "All": "minimum",
+}
 
 
 def _variance(x: Value, axes: Sequence[int], keep: bool, correction: float) -> Value:
@@ -53,8 +61,7 @@ def _reduce(x: Value, kind: str, axes: Sequence[int] | None, keep: bool, correct
         case "Max" | "Min":
             for axis in axes:
                 require(sizes.at_least(x.shape[axis], 1), f"axis {axis} of ", x, " is empty, so it has no extreme")
-    combine = {"Sum": "add", "Prod": "multiply", "Max": "maximum", "Any": "maximum"}.get(kind, "minimum")
-    return reductions.reduce(combine, x, axes, keep)
+    return reductions.reduce(_COMBINED_BY[kind], x, axes, keep)
 
 
 def _reduction(
@@ -136,13 +143,13 @@ def _arg_extreme(x: Value, combine: str, axis: int | None, keep: bool) -> Value:
 
 def argmax(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False, name: str | None = None) -> Any:
     """The position of the first maximum along an axis, or by default in the flattened array."""
-    axis = None if axis is None else integer(axis, "axis")
+    axis = optional_integer(axis, "axis")
     return apply("ArgMax", _arg_extreme, [tensor(x)], name, INT64, combine="maximum", axis=axis, keep=bool(keepdims))
 
 
 def argmin(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False, name: str | None = None) -> Any:
     """The position of the first minimum along an axis, or by default in the flattened array."""
-    axis = None if axis is None else integer(axis, "axis")
+    axis = optional_integer(axis, "axis")
     return apply("ArgMin", _arg_extreme, [tensor(x)], name, INT64, combine="minimum", axis=axis, keep=bool(keepdims))
 
 
@@ -157,7 +164,7 @@ def _running(x: Value, combine: str, axis: int | None, initial: bool) -> Value:
 
 
 def _cumulative(op_type: str, combine: str, x: Operand, axis: int | None, initial: bool, name: str | None) -> Any:
-    axis = None if axis is None else integer(axis, "axis")
+    axis = optional_integer(axis, "axis")
     return apply(op_type, _running, [x], name, combine=combine, axis=axis, initial=bool(initial))
 
 

@@ -206,14 +206,14 @@ def _as_type(value: Tensor, dtype: DType) -> Tensor:
 def _scalar(value: Any, what: str, dtype: DType) -> Tensor:
     if isinstance(value, numbers.Real):
         return np.array(value, dtype)
-    found = value.exact if isinstance(value, TracedFloat) else tensor(value)
+    found = value._exact if isinstance(value, TracedFloat) else tensor(value)
     if found.ndim:
         raise InputError(f"{what} must be one number, but has {found.ndim} axes")
     return _as_type(found, dtype)
 
 
 def _check_rate(rate: Any) -> None:
-    if isinstance(rate, numbers.Number | str | list | tuple | None):
+    if isinstance(rate, numbers.Number | str | list | tuple | dict | None):
         _in_range(rate, "learning_rate")
 
 
