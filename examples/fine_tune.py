@@ -5,7 +5,7 @@ The model is Silero VAD, by the Silero Team, read from its package's files; ONNX
 """
 
 import sys
-from importlib.metadata import distribution
+from importlib.metadata import PackageNotFoundError, distribution
 
 import numpy as np
 import onnxruntime
@@ -54,4 +54,7 @@ def main(steps=200):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:2]))
+    try:
+        main(*map(int, sys.argv[1:2]))
+    except PackageNotFoundError:
+        sys.exit("The model comes with its package: pip install --no-deps 'silero-vad==6.3.*'")

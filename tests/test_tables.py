@@ -35,6 +35,7 @@ def read(tmp_path):
         ",a,b\n0,0.5,-1234.25\n1,12,3\n",
         "# made by savetxt\n  5.0e-01  -1234.25\n 12 3\n",
         '"a\nb", c\n 0.5 , "-1234.25"\n12, 3\n',
+        "date,a,b\n45296,0.5,-1234.25\n45297,12,3\n",
         "date,a,b\n2024-01-05,0.5,-1234.25\n2024-01-06,12,3\n",
     ],
 )
@@ -51,6 +52,10 @@ def test_forms_of_one_table(read, content):
         ("day,v\n2024-01-05,\n2024-01-06,2\n2024-01-07,3\n", "line 2, column 2 is empty"),
         ("day,v\nMon,1\nTue,2\nWed,n/a\n", "line 4, column 2 holds 'n/a'"),
         ("about 0.5\n2\n3\n", "line 1, column 1"),
+        ("value\nabout 12\n2\n3\n", "line 2, column 1"),
+        ("0.5,n/a,2\n", "line 1, column 2 holds 'n/a'"),
+        (",0.5,2\n", "line 1, column 1 is empty"),
+        ("a,b,c\n0.5,,2\n", "line 2, column 2 is empty"),
         ("1.234;2\n3;4\n", "'1.234' can be read two ways"),
         ("value\n1,5\n2,25\n", "'1,5' can be read two ways"),
         ("0,5;1\n0.5;2\n", "decimal mark"),
@@ -71,9 +76,13 @@ def test_options_settle_doubts(read):
 
 
 def test_whatever_is_left_out_is_said(read):
-    table = read("day,v,spare\nMon,9007199254740993,\n\nTue,2,\nTotal,0,\n")
+    with pytest.warns(UserWarning, match="passed over 1"):
+        table = read("day,v,spare\nMon,9007199254740993,\n\nTue,2,\nTotal,0,\n")
     assert table.values.tolist() == [[9007199254740993], [2]]
     said = " ".join(table.remarks)
-    assert all(
-        part in said for part in ("'day'", "'spare'", "totals from line 5", "read v from line 2", "passed over 1")
-    )
+    assert all(part in said for part in ("'day'", "'spare'", "totals from line 5", "read v from line 2"))
+
+
+def test_a_lone_row_may_have_labels_and_long_integers(read):
+    table = read(",day,a,b,note\n,Mon,-9223372036854775807,2,\n")
+    assert table.values.tolist() == [[-9223372036854775807, 2]]

@@ -138,6 +138,7 @@ def _until_closed() -> Iterator[None]:
 
 
 def extended(summaries: Mapping[str, Summary], name: str, piece: Array, axis: int) -> Summary:
+    """The summary of the output `name`, with one more piece."""
     if name not in summaries or not summaries[name].shape[axis]:
         return Summary(name, piece.shape, piece)
     _, shape, start = summaries[name]

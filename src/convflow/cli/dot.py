@@ -20,6 +20,7 @@ _WIDEST = 48
 
 
 def _text(text: str) -> str:
+    """For an HTML-like label, in which Graphviz still expands backslashes, and refuses an empty element."""
     shown = text if len(text) <= _WIDEST else f"{text[: _WIDEST // 2]}...{text[-_WIDEST // 2 :]}"
     return html.escape(printable(shown)).replace("\\", "&#92;&#92;") or " "
 
@@ -35,7 +36,8 @@ def _lines(box: Box, noun: str) -> tuple[str, list[str]]:
         if item.kind in ("input", "output"):
             return item.name, [item.op_type]
         name = "/".join(filter(None, [box.title, item.name.rpartition("/")[2]]))
-        return item.op_type, [name] * (name != item.op_type) + [f"with {item.detail}"] * bool(item.detail)
+        details = [] if name == item.op_type else [name]
+        return item.op_type, [*details, f"with {item.detail}"] if item.detail else details
     counts = Counter(item.op_type for item in box.items).most_common()
     counts.sort(key=lambda pair: not _is_heavy(pair[0]))
     mix, size = ", ".join(f"{number} {op_type}" for op_type, number in counts[:3]), f"{len(box.items)} {noun}"

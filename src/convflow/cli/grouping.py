@@ -34,6 +34,7 @@ def group(items: Sequence[Item], depth: int | None, focus: Place = ()) -> list[B
         return _boxes(items, opened | {place for place in below if len(place) - len(focus) < depth}, merge=False)
     if len(items) <= _READABLE_BOXES and not focus:
         return _boxes(items, opened | places, merge=False)
+    # The boxes outside the focus do not count.
     budget = _READABLE_BOXES + (len(_boxes(items, opened)) - _count_inside(items, opened, focus) if focus else 0)
     # Scopes that differ only in their numbers open together, so that equal layers look equal.
     families: defaultdict[tuple[str, ...], set[Place]] = defaultdict(set)
@@ -56,6 +57,7 @@ def _count_inside(items: Sequence[Item], opened: set[Place], focus: Place) -> in
 
 
 def _boxes(items: Sequence[Item], opened: set[Place], merge: bool = True) -> list[Box]:
+    """A box for each outermost place that is not `opened`. With `merge`, crowds of loose nodes share boxes too."""
     collapsed: dict[Place, Box] = {}
     loose: defaultdict[Place, list[Item]] = defaultdict(list)
     boxes, upstream = [], dict["Item", frozenset[Box]]()

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from convflow.cli.console import AsJson, print_json, print_table, printable, progress, with_prefix
 from convflow.cli.job import Job, Texts, takes_job
-from convflow.cli.reach import print_streaming, streaming_reports
 from convflow.cli.samples import OPEN_SIZE, Shapes, sample_shapes, with_samples
+from convflow.cli.time_axes import print_streaming, streaming_reports
 from convflow.errors import Error, UnsupportedError
 from convflow.ir.dtypes import STRING
 from convflow.ir.graph import TensorInfo
@@ -89,16 +89,17 @@ def _print(report: dict[str, Any], excerpt: "Excerpt") -> None:
     print(f"\nParameters: {report['parameters']:,} ({with_prefix(report['parameter_bytes'], 'B')})")
     shapes = ", ".join(f"{name} {list(shape)}" for name, shape in report["flops_shapes"].items() if shape)
     amount = "unknown" if report["flops"] is None else with_prefix(report["flops"], "FLOP")
-    print(printable(f"Arithmetic: {amount}{f' for {shapes}' * bool(shapes)}"))
+    print(printable(f"Arithmetic: {amount} for {shapes}" if shapes else f"Arithmetic: {amount}"))
     if unshaped := [info.name for info in excerpt.inputs if info.shape is None and not report["flops_shapes"]]:
         print(printable(f"  The model does not say the shape of {', '.join(unshaped)}; give that with -i or --shape."))
     if report["flops"] and not report["flops_exact"]:
         print(f"  An estimate: sizes that depend on data count as {OPEN_SIZE}, loops as one trip, and branches as the")
         print("  dearer one. For an exact count, give every input with -i.")
     print_streaming(report["streaming"])
-    print(f"Unsupported:{' nothing' * (not report['unsupported'] and not report['problems'])}")
+    print("Unsupported:" if report["unsupported"] or report["problems"] else "Unsupported: nothing")
     for entry in report["unsupported"]:
         first, *others = entry["nodes"]
-        print(printable(f"  {entry['operator']}: node {first!r}{f' and {len(others)} more' * bool(others)}"))
+        more = f" and {len(others)} more" if others else ""
+        print(printable(f"  {entry['operator']}: node {first!r}{more}"))
     for problem in report["problems"]:
         print(printable(f"  {problem}"))

@@ -40,7 +40,7 @@ def layouts_for(array: Array, axes: str, info: TensorInfo) -> list[str]:
     if info.shape is None:
         return ["N" + core for core in cores]
     if array.shape[0] == 1 and positions == "T":
-        cores += ["C", ""][: 1 + (array.size == 1)]
+        cores += ["C", ""] if array.size == 1 else ["C"]  # one row is a vector too, and one cell a scalar
     found: dict[str, Array] = {}
     for layout in (core.rjust(len(info.shape), "N") for core in cores):
         result = arranged(array, axes, layout)
@@ -50,6 +50,7 @@ def layouts_for(array: Array, axes: str, info: TensorInfo) -> list[str]:
 
 
 def _same(a: Array, b: Array) -> bool:
+    """Of two views of one array."""
     return a.shape == b.shape and np.squeeze(a).strides == np.squeeze(b).strides
 
 

@@ -71,7 +71,8 @@ def read_literal(text: str, info: TensorInfo) -> Array:
     spelled = text if wants_text else text.lower().replace("nan", "NaN").replace("inf", "Infinity")
     try:
         array = np.array(json.loads(f"[{spelled}]"))
-        array = array.reshape(array.shape[len(array) == 1 :])
+        if len(array) == 1:  # the text was one value, so it needed no brackets
+            array = array.reshape(array.shape[1:])
     except (ValueError, RecursionError):
         try:
             array = np.array([float(part) for part in text.split(",")]).squeeze()  # such as .5, which JSON lacks
@@ -134,6 +135,7 @@ class Reading:
         return self.placed([table.values], "TC", str(path), is_table=True)
 
     def plain(self, array: Array, source: str) -> Array:
+        """For an array whose axes have no names. `source` is its file, or empty for a literal."""
         if self.layout or self.scale or self.mean or self.std:
             raise InputError(
                 f"--layout, --scale, --mean and --std are for audio, images and CSV, not {self.info.name!r}"
@@ -160,8 +162,9 @@ class Reading:
         return result
 
     def laid_out(self, array: Array, axes: str, layout: str, is_table: bool = False) -> Array:
+        """Rescaled, of the input's type, and with its `axes` in the order of `layout`."""
         array = array if is_table or self.info.dtype is not None else array.astype(FLOAT32)
-        return arranged(_typed(self.adjusted(array), self.info), axes, layout)
+        return arranged(_typed(self.rescaled(array), self.info), axes, layout)
 
     def choose_layout(
         self, forms: Sequence[Array], axes: str, source: str, is_table: bool = False
@@ -189,7 +192,7 @@ class Reading:
             note(f"{info.name}: {'repeated the grey' if array.shape[-1] > forms[0].shape[-1] else 'left out alpha'}")
         return array, layouts[0]
 
-    def adjusted(self, array: Array) -> Array:
+    def rescaled(self, array: Array) -> Array:
         for option, numbers in (("scale", self.scale), ("mean", self.mean), ("std", self.std)):
             if len(numbers) not in (0, 1, array.shape[-1]):
                 raise InputError(f"--{option} takes one number, or one for each of the {array.shape[-1]} channels")

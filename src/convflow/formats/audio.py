@@ -14,7 +14,7 @@ from convflow.ir.dtypes import Array, DType, is_float, is_integer
 
 MAX_CHANNELS = 8
 _MAX_WAV_BYTES = (1 << 32) - 4096  # its header counts in 32 bits
-_UNKNOWN_WAV_LENGTH = 0x7FFF0000  # programs that write to a pipe declare this much or more
+UNKNOWN_WAV_BYTES = 0x7F000000  # programs that write to a pipe declare this much or more
 _PCM = {"int16": "PCM_16", "int32": "PCM_32"}
 WAV_BITS = {16: "PCM_16", 24: "PCM_24", 32: "FLOAT"}
 
@@ -27,7 +27,7 @@ def _missing_bytes(path: Path) -> int:
             while len(header := file.read(8)) == 8:
                 length = int.from_bytes(header[4:], "little")
                 if header.startswith(b"data"):
-                    end = file.tell() + length if length < _UNKNOWN_WAV_LENGTH else 0
+                    end = file.tell() + length if length < UNKNOWN_WAV_BYTES else 0
                     break
                 file.seek(length + length % 2, os.SEEK_CUR)
         elif start.startswith(b"OggS"):

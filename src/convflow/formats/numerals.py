@@ -6,6 +6,7 @@ import unicodedata
 _WORDS = {"true": 1, "false": 0, "nan": float("nan")} | {
     sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
+_MOST_EXACT_DIGITS = 19  # of an int64
 _MINUS_SIGNS = dict.fromkeys(map(ord, "\N{MINUS SIGN}\N{EN DASH}"), "-")
 _PLAIN = {
     ".": re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"),
@@ -23,7 +24,8 @@ _GROUPED = {
 def parse_number(text: str, decimal: str) -> float | None:
     """With `decimal` as the decimal mark. Whole numbers stay `int`, so that large ones are exact."""
     if _PLAIN[decimal].fullmatch(text):
-        return int(text) if len(text) < 20 and text.lstrip("+-").isdigit() else float(text.replace(",", "."))
+        is_whole = (digits := text.lstrip("+-")).isdigit() and len(digits) <= _MOST_EXACT_DIGITS
+        return int(text) if is_whole else float(text.replace(",", "."))
     text = unicodedata.normalize("NFKC", text).translate(_MINUS_SIGNS)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]

@@ -8,10 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.formats.audio import Quantizer
+from convflow.formats.audio import UNKNOWN_WAV_BYTES, Quantizer
 from convflow.ir.dtypes import Array, DType, is_integer
-
-_UNKNOWN_WAV_BYTES = 0x7F000000  # programs that write to a pipe put a size of 0, or one near the largest
 
 
 class AudioPipe:
@@ -47,11 +45,11 @@ class AudioPipe:
                 raise wave.Error(f"{8 * self._width}-bit samples")
         except (wave.Error, EOFError, RuntimeError) as error:
             raise InputError(
-                f"cannot read the WAV data in {self._name} ({error or 'it ends early'}); "
+                f"cannot read the WAV data in {self._name} ({str(error) or 'it ends early'}); "
                 "send 16-bit WAV or raw samples, or give the file itself"
             ) from None
         self._held, self._is_float = b"", False
-        if 0 < (size := frames * self.channels * self._width) < _UNKNOWN_WAV_BYTES:
+        if 0 < (size := frames * self.channels * self._width) < UNKNOWN_WAV_BYTES:
             self._left = size
 
     def read(self, frames: int) -> Array:

@@ -36,6 +36,7 @@ class Spool:
     def write_npy(self, file: IO[bytes]) -> None:
         shape = () if self._is_scalar else (*self._before, self._length, *self._after)
         np.lib.format.write_array_header_1_0(file, {"descr": self._dtype.str, "fortran_order": False, "shape": shape})
+        # In the file, each of the `rows` holds a `cell` of bytes for every step of time.
         rows, cell = math.prod(self._before), math.prod(self._after) * self._dtype.itemsize
         start, steps = file.tell(), max(_BLOCK_BYTES // max(rows * cell, 1), 1)
         self._file.seek(0)

@@ -46,6 +46,7 @@ def _lead(inputs: Sequence[TensorInfo]) -> TensorInfo:
 
 
 def _open_axes(info: TensorInfo) -> list[int]:
+    """Without the first of several, which is taken for a batch."""
     shape = info.shape or ()
     return [axis for axis, size in enumerate(shape) if isinstance(size, str) and (axis or len(shape) == 1)]
 
@@ -59,8 +60,9 @@ def _likely_axes(inputs: Sequence[TensorInfo], shapes: Mapping[str, Any]) -> Ite
         yield from ({lead.name: axis} for axis in range(rank))
         return
     fixed = {axis: size for axis, size in enumerate(lead.shape) if isinstance(size, int)}
-    others = [0] * isinstance(lead.shape[0], str) + sorted(fixed, key=fixed.__getitem__)[-1:]
-    for axis in _open_axes(lead) or others:
+    first_if_open = [0] if isinstance(lead.shape[0], str) else []
+    longest_fixed = sorted(fixed, key=fixed.__getitem__)[-1:]
+    for axis in _open_axes(lead) or first_if_open + longest_fixed:
         size = lead.shape[axis]
         is_named = isinstance(size, str) and size != "?"
         alike = {info.name: info.shape.index(size) for info in inputs if is_named and info.shape and size in info.shape}
