@@ -23,6 +23,7 @@ from support.models import (
 )
 
 import convflow as cf
+from convflow.host import text
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 FLOATS = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
@@ -270,3 +271,9 @@ def test_host_calls_run_from_the_cache(tmp_path):
     )
     output = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stdout
     assert output.strip() == "hi! []"
+
+
+def test_complex_numbers_are_written_as_pairs():
+    x = np.array([1.5 - 2j], np.complex64)
+    assert text.fill_template(x, pieces=["x is ", ""], edge=3) == "x is [(1.5,-2)]"
+    assert text.formatted(x, form="%.1f").tolist() == ["(1.5,-2.0)"]

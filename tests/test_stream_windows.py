@@ -250,3 +250,13 @@ def test_a_keyword_spotter_from_tensorflow():
     stream = cf.stream(cf.load(snips.path), {name: 0}, list(snips.outputs))
     assert stream.lookahead == 4 + 4 + 7 + 26
     snips.check(joined(stream, pushed(stream, x, [1, 7], name, 0)))
+
+
+def test_a_string_input_cannot_change_between_pushes():
+    feeds = {"x": normal(1, 2, 8), "gain": np.array("2", object)}
+    data = model([node("Cast", "gain", "g", to=1), node("Mul", "x g")], feeds, open_axes=[-1])
+    stream = cf.stream(cf.load(data), {"x": -1})
+    for _ in range(2):
+        assert_same(stream.push(feeds)["y"], 2 * feeds["x"])
+    with pytest.raises(cf.InputError, match="cannot change until flush"):
+        stream.push(feeds | {"gain": "3"})

@@ -9,6 +9,7 @@ from convflow.errors import InputError
 
 _AVX2 = ("avx", "avx2", "fma", "bmi", "bmi2", "f16c", "popcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_USUAL_L2_BYTES = 512 << 10
 INSTRUCTION_SETS = ("generic", "avx2", "avx512")
 
 
@@ -20,7 +21,6 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
-    l1_bytes: int
     l2_bytes: int
 
     @property
@@ -67,25 +67,25 @@ def available_sets() -> tuple[str, ...]:
 
 @cache
 def describe(name: str) -> Target:
-    """An instruction set with this machine's caches."""
+    """An instruction set with this machine's L2 cache."""
     from llvmlite import binding
 
     triple = binding.get_process_triple()
-    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
+    l2_bytes = _l2_bytes()
     if name == "generic":
-        return Target(name, triple, "generic", "", 16, 32 if triple.startswith(("aarch64", "arm64")) else 16, *caches)
+        return Target(name, triple, "generic", "", 16, 32 if triple.startswith(("aarch64", "arm64")) else 16, l2_bytes)
     extras = sorted(_host_features() & {"avx512bf16", "avx512vnni"})
     # A named CPU would bring features that a cap or a hypervisor has switched off.
     flags, vector_bytes, registers = ((*_AVX512, *extras), 64, 32) if name == "avx512" else (_AVX2, 32, 16)
-    return Target(name, triple, "x86-64-v3", ",".join(f"+{flag}" for flag in flags), vector_bytes, registers, *caches)
+    return Target(name, triple, "x86-64-v3", ",".join(f"+{flag}" for flag in flags), vector_bytes, registers, l2_bytes)
 
 
-def _cache_bytes(level: int, default: int) -> int:
+def _l2_bytes() -> int:
     for index in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
         try:
-            if int((index / "level").read_text()) == level and (index / "type").read_text().strip() != "Instruction":
+            if int((index / "level").read_text()) == 2 and (index / "type").read_text().strip() != "Instruction":
                 size = (index / "size").read_text().strip()
-                return max(int(size[:-1]) << {"K": 10, "M": 20}[size[-1]], default // 2)
+                return max(int(size[:-1]) << {"K": 10, "M": 20}[size[-1]], _USUAL_L2_BYTES // 2)
         except (OSError, ValueError, KeyError):
             break
-    return default
+    return _USUAL_L2_BYTES

@@ -47,6 +47,7 @@ from convflow.ir.plan import (
     walk,
 )
 from convflow.ir.sizes import Dim
+from convflow.stopping import pause
 from convflow.target import Target
 
 
@@ -138,6 +139,7 @@ class Assembler:
     def run(self, steps: list[Step]) -> None:
         table = self.table
         for step in steps:
+            pause()
             match step:
                 case Kernel() if 0 in step.shape:
                     for buffer in step.writes():

@@ -12,6 +12,7 @@ from llvmlite import binding
 from convflow import debug
 from convflow.codegen.builder import Function
 from convflow.locks import new_lock
+from convflow.stopping import pause
 from convflow.target import Target
 
 _MATHS = ("floor", "ceil", "rint", "fmod", "pow", "erf", "sin", "cos")
@@ -58,6 +59,7 @@ def assembly(function: Function, target: Target) -> str:
 
 def object_code(function: Function, target: Target) -> bytes:
     global compiled
+    pause()
     with _lock:
         if function.name not in _objects:
             debug.show("llvm", function.name, lambda: function.text)

@@ -1,6 +1,6 @@
 """From the tensors that users point at, by name or by `Output`, to names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from convflow.errors import InputError
@@ -26,6 +26,8 @@ def tensor_name(tensor: object, graph: Graph, argument: str) -> str:
 def tensor_names(tensors: Tensors | None, graph: Graph, argument: str) -> list[str] | None:
     if tensors is None:
         return None
+    if isinstance(tensors, Mapping):
+        raise InputError(f"{argument} must be a list of names or Outputs, not a dict; pass its keys or its values")
     several = isinstance(tensors, Iterable) and not isinstance(tensors, str | Symbolic)
     listed: Any = tensors if several else [tensors]
     return list(dict.fromkeys(tensor_name(tensor, graph, argument) for tensor in listed))

@@ -214,7 +214,7 @@ def _feeder(info: TensorInfo, options: Options) -> Callable[[Any], Array]:
 
 
 def _timeout(seconds: float) -> Timeout:
-    if not (isinstance(seconds, float | int | numbers.Real) and seconds > 0):  # the abstract class alone is slow
+    if not (isinstance(seconds, (float, int, numbers.Real)) and seconds > 0):  # the abstract class alone is slow
         raise InputError(f"timeout must be a positive number of seconds, or None, but is {seconds!r}")
     return Timeout(seconds)
 

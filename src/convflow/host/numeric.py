@@ -10,6 +10,14 @@ from convflow.stopping import paced, pause
 _PIECE = 1 << 20  # elements that NumPy is given at once, since it cannot be interrupted
 
 
+def _gathered(values: Array, places: Array) -> Array:
+    """`values[places]`, in pieces."""
+    found = np.empty(len(places), values.dtype)
+    for start in paced(range(0, len(places), _PIECE)):
+        found[start : start + _PIECE] = values[places[start : start + _PIECE]]
+    return found
+
+
 def _sorting_order(keys: Array) -> Array:
     """`argsort`, of a long array by splitting it at its median again and again."""
     pause()
@@ -18,7 +26,7 @@ def _sorting_order(keys: Array) -> Array:
     half = len(keys) // 2
     order = keys.argpartition(half)
     for side in (order[:half], order[half:]):
-        side[:] = side[_sorting_order(keys[side])]
+        side[:] = _gathered(side, _sorting_order(_gathered(keys, side)))
     return order
 
 
@@ -61,8 +69,9 @@ def unique(x: Array, *, axis: int, by_value: bool) -> tuple[Array, ...]:
         np.add.at(counts, piece, 1)
     if not by_value:
         order = _sorting_order(first)
-        first, inverse, counts = first[order], _ranks(first)[inverse], counts[order]
-    return x.take(first, axis), first, inverse, counts
+        inverse = _gathered(_ranks(first), inverse)
+        first, counts = _gathered(first, order), _gathered(counts, order)
+    return _gathered(x, first) if x.ndim == 1 else x.take(first, axis), first, inverse, counts
 
 
 def determinant(x: Array) -> Array:

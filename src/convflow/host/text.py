@@ -67,6 +67,8 @@ def length(x: Array, *, in_bytes: bool) -> Array:
 
 
 def formatted(x: Array, *, form: str) -> Array:
+    if x.dtype.kind == "c":
+        return _each(lambda item: f"({form % item.real},{form % item.imag})", x)
     return _each(lambda item: form % item, x)
 
 
@@ -82,6 +84,8 @@ def fill_template(*tensors: Array, pieces: Sequence[str], edge: int) -> Array:
             return f"[{gap.join('...' if at is None else written(x[at, ...], depth + 1) for at in places)}]"
         if x.dtype == STRING:
             return f'"{x.item()}"' if depth else str(x.item())
+        if x.dtype.kind == "c":
+            return f"({written(x.real, depth)},{written(x.imag, depth)})"
         if x.dtype.kind != "f":
             return str(int(x))
         short, exact = (f"{x.item():.{digits}g}" for digits in ((6, 9) if x.itemsize == 4 else (15, 17)))

@@ -10,9 +10,10 @@ from convflow import debug
 from convflow.codegen import machine as host
 from convflow.codegen.builder import Function
 from convflow.locks import new_lock
+from convflow.stopping import pause
 from convflow.target import Target
 
-TARGET = Target("cuda", "nvptx64-nvidia-cuda", "sm_75", "+ptx63", 16, 255, 48 << 10, 4 << 20)
+TARGET = Target("cuda", "nvptx64-nvidia-cuda", "sm_75", "+ptx63", 16, 255, 4 << 20)
 """The oldest GPU that is served, and the first version of PTX that knows it."""
 
 _lock = new_lock()
@@ -44,6 +45,7 @@ def _is_built_in(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def ptx_of(function: Function) -> str:
     """A module whose one entry has the function's name."""
+    pause()
     debug.show("llvm", function.name, lambda: function.text)
     text = translate(function)
     host.compiled += 1

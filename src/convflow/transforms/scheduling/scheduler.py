@@ -26,6 +26,7 @@ from convflow.ops.reductions import Reduce, Scan
 from convflow.ops.sorting import ArgSort
 from convflow.ops.sources import Iota
 from convflow.ops.views import Reshape, View
+from convflow.stopping import pause
 from convflow.transforms.scheduling import assembling, borrowing, fusible, standalone
 from convflow.transforms.scheduling.chaining import chain_products
 from convflow.transforms.scheduling.checks import Checks
@@ -91,6 +92,7 @@ class _Scheduler:
         self.late |= _made_a_layer_later(region)
         with self.checks.of_region(region.checks):
             for node in region.nodes:
+                pause()
                 storage.origin = node.origin
                 if isinstance(node.op, Control):
                     self.control.add(node, [value for value in node.reads() if uses[value] == 1])
