@@ -14,7 +14,7 @@ def table():
     families = defaultdict(
         list, {"Control flow": [*flow.OPERATORS], "Sources": ["Const", "Placeholder", "PlaceholderV2"]}
     )
-    for name, (function, _) in TRANSLATIONS.items():
+    for name, (function, *_) in TRANSLATIONS.items():
         if name not in flow.OPERATORS:
             families[function.__module__.rpartition(".")[2].replace("_", " ").capitalize()].append(name)
     rows = [

@@ -10,6 +10,8 @@ MAX_NODES = 2_000_000
 MAX_NESTING = 30
 """Of branches and loops. Protobuf itself reads no ONNX file that nests much deeper."""
 MAX_CALL_DEPTH = 64
+MAX_PIECES = 1 << 16
+"""That one node cuts a tensor into."""
 MAX_UNSTORED_BYTES = 2 << 30
 """Of the tensors that loading makes, beyond what the files hold: sparse, filled up, or read more than once."""
 MAX_TENSOR_BYTES = 1 << 40
@@ -25,6 +27,12 @@ class Allowance:
 
     def __init__(self) -> None:
         self.left = MAX_UNSTORED_BYTES
+        self._files: set[object] = set()
+
+    def credit(self, file: object, size: int) -> None:
+        """What a file holds may be read once for free."""
+        self.left += 0 if file in self._files else size
+        self._files.add(file)
 
     def spend(self, size: int, purpose: str) -> None:
         self.left -= size

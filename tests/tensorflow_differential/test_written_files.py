@@ -7,7 +7,7 @@ import tensorflow as tf
 import convflow as cf
 from convflow.formats.tensorflow import messages
 from convflow.formats.tensorflow.files import read_records
-from convflow.formats.tensorflow.outputs import OUTPUT_NAMES
+from convflow.formats.tensorflow.registry import OUTPUT_NAMES
 
 v1 = tf.compat.v1
 X = np.random.default_rng(0).normal(size=(2, 200)).astype(np.float32)

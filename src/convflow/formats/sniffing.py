@@ -48,7 +48,7 @@ def is_tensorflow(data: bytes) -> bool:
         return False
     if b"\x12" not in data[:4096] or data.endswith(TABLE_MAGIC):  # the tag of a node's operator, which no text has
         return False
-    found = set(itertools.islice(fields(data), 16))
+    found = {(number, kind) for number, kind, _ in itertools.islice(fields(memoryview(data)), 16)}
     if data.startswith(b"\x08"):
         return data.startswith(b"\x08\x01") and found == {(1, NUMBER), (2, SIZED)}
     return data[0] in b"\n\x12\x22" and ((1, SIZED) in found or found <= {(2, SIZED), (4, SIZED)})
@@ -69,11 +69,12 @@ def failed_download(data: bytes) -> str | None:
 
 
 def impostor(data: bytes) -> str | None:
+    """What a file is, and what to do about it, if it is of a kind that is often mistaken for a model."""
     if verdict := failed_download(data):
         return verdict
     if data[4:8] == b"ORTM":
         return "in ONNX Runtime's own .ort format; give the .onnx file that it was made from"
-    start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    start = data[:256].removeprefix(codecs.BOM_UTF8).lstrip().lower()
     if data[4:8] == b"TFL3":
         return (
             "a TensorFlow Lite model; give the SavedModel or frozen graph that it was made from, "

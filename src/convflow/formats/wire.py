@@ -1,9 +1,10 @@
-"""Protobuf's wire format, as far as it is read without `protobuf`."""
+"""Reading raw bytes: protobuf's wire format, as far as it is needed without `protobuf`, and booleans."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
 from convflow.errors import ModelError
+from convflow.ir.dtypes import BOOL, UINT8, Array
 
 NUMBER, SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -19,30 +20,21 @@ def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     raise ModelError("a number is cut short")
 
 
-def sized_fields(data: memoryview, number: int) -> Iterator[memoryview]:
-    """The contents of the top-level fields of this number, up to the first damage."""
-    at = 0
-    with suppress(ModelError):
-        while at < len(data):
-            tag, at = varint(data, at)
-            if tag % 8 in _FIXED_BYTES:
-                at += _FIXED_BYTES[tag % 8]
-                continue
-            size, at = varint(data, at)
-            if tag == 8 * number + SIZED:
-                yield data[at : at + size]
-            at += size if tag % 8 == SIZED else 0
-
-
-def fields(data: bytes) -> Iterator[tuple[int, int]]:
-    """The number and kind of each top-level field, up to the first damage."""
+def fields(data: memoryview) -> Iterator[tuple[int, int, memoryview]]:
+    """The number, kind and content of each top-level field, up to the first damage."""
     at, kind = 0, NUMBER
-    while at < len(data) and kind in (NUMBER, SIZED):
-        try:
-            tag, at = varint(data, at)
-            value, at = varint(data, at)
-        except ModelError:
-            return
-        number, kind = divmod(tag, 8)
-        yield number, kind
-        at += value if kind == SIZED else 0
+    with suppress(ModelError):
+        while at < len(data) and kind in (NUMBER, SIZED, *_FIXED_BYTES):
+            tag, start = varint(data, at)
+            number, kind = divmod(tag, 8)
+            if kind == SIZED:
+                size, start = varint(data, start)
+                at = start + size
+            else:
+                at = start + _FIXED_BYTES[kind] if kind in _FIXED_BYTES else varint(data, start)[1]
+            yield number, kind, data[start:at]
+
+
+def with_plain_booleans(array: Array) -> Array:
+    """A file may hold any byte for a boolean, and kernels take each to be 0 or 1."""
+    return array.view(UINT8).astype(BOOL) if array.dtype == BOOL else array

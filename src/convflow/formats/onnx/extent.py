@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx
 
 from convflow.formats.calls import Extent, FunctionExtents
-from convflow.formats.wire import sized_fields
+from convflow.formats.wire import SIZED, fields
 from convflow.limits import MAX_NESTING
 
 FunctionKey = tuple[str, str, str]
@@ -23,6 +23,8 @@ def check_extent(graph: onnx.GraphProto, functions: Mapping[FunctionKey, onnx.Fu
             uses = 1
             if functions and (key := (domain_of(node.domain), node.op_type, node.overload)) in functions:
                 extent.include(called[key], calls=1)
+                prefix = node.name or next(iter(node.output), "")  # of every name inside the call
+                extent.copied_bytes += len(prefix) * called[key].nodes
                 uses = max(called[key].references, 1)
             add_attributes(extent, node.attribute, uses)
         return extent
@@ -48,7 +50,7 @@ def check_extent(graph: onnx.GraphProto, functions: Mapping[FunctionKey, onnx.Fu
 
 def check_unparsed(data: bytes) -> None:
     """Protobuf refuses deep nesting just as it does damage, so this tells them apart."""
-    parts = [*sized_fields(memoryview(data), onnx.ModelProto.GRAPH_FIELD_NUMBER)]
-    for number in _NESTED_GRAPH * (MAX_NESTING + 1):
-        parts = [inner for part in parts for inner in sized_fields(part, number)]
+    parts = [memoryview(data)]
+    for wanted in (onnx.ModelProto.GRAPH_FIELD_NUMBER, *_NESTED_GRAPH * (MAX_NESTING + 1)):
+        parts = [inner for part in parts for number, kind, inner in fields(part) if (number, kind) == (wanted, SIZED)]
     Extent(nesting=MAX_NESTING + bool(parts)).check()

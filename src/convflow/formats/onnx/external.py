@@ -18,7 +18,6 @@ class ExternalFiles:
 
     def __init__(self, model: Path, fetch: Callable[[str], object] | None = None) -> None:
         self._model, self._fetch = model, fetch
-        self._seen: set[Path] = set()
         self.allowance = Allowance()
 
     def read(self, tensor: onnx.TensorProto) -> bytes:
@@ -37,8 +36,7 @@ class ExternalFiles:
                     raise ValueError(
                         f"it is cut short: it has {size} bytes, not {length} from offset {start} on; download it again"
                     )
-                self.allowance.left += 0 if path in self._seen else size
-                self._seen.add(path)
+                self.allowance.credit(path, size)
                 self.allowance.spend(length, f"tensor {tensor.name!r}")
                 file.seek(start)
                 return file.read(length)
@@ -49,8 +47,10 @@ class ExternalFiles:
         """Move the data of every tensor within a part of a model into the tensor itself."""
         if not isinstance(message, onnx.TensorProto):
             for field, value in message.ListFields():
-                for part in () if field.message_type is None else [value] if hasattr(value, "ListFields") else value:
-                    self.embed(part)
+                if field.message_type is not None:
+                    is_repeated = not hasattr(value, "ListFields")
+                    for part in value if is_repeated else [value]:
+                        self.embed(part)
         elif message.data_location == onnx.TensorProto.EXTERNAL:
             message.raw_data = self.read(message)
             message.ClearField("data_location")

@@ -1,16 +1,13 @@
 """From an ONNX file to a source graph."""
 
-import copy
 import graphlib
 import itertools
-import math
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto
@@ -43,20 +40,23 @@ def read_model(data: bytes, files: ExternalFiles | None) -> tuple[SourceGraph, l
     reader = _Reader(_opsets(model), TensorReader(files), functions)
     tensors: ChainMap[str, Value] = ChainMap()
     region = reader.region(model.graph, tensors)
+    return SourceGraph(region, dict(tensors), _declared(model.graph, tensors)), reader.tensors.external
+
+
+def _declared(graph: onnx.GraphProto, tensors: Mapping[str, Value]) -> dict[Value, TensorInfo]:
     declared = {
         value: TensorInfo(name, value.dtype, value.known.shape)
         for name, value in tensors.items()
         if value.known is not None
     }
     # Sizes recorded for inner tensors are often stale, so only their types and ranks are kept.
-    for proto in model.graph.value_info:
+    for proto in graph.value_info:
         if proto.name in tensors:
             info = info_of(proto)
             declared.setdefault(
                 tensors[proto.name], TensorInfo(info.name, info.dtype, info.shape and ("?",) * len(info.shape))
             )
-    declared |= {tensors[proto.name]: info_of(proto) for proto in (*model.graph.output, *model.graph.input)}
-    return SourceGraph(region, dict(tensors), declared), reader.tensors.external
+    return declared | {tensors[proto.name]: info_of(proto) for proto in (*graph.output, *graph.input)}
 
 
 def _opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -64,7 +64,7 @@ def _opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 class _Argument(NamedTuple):
-    """An attribute as it was written, and as it was read."""
+    """An attribute as it was written, perhaps under another name for a caller, and as it was read."""
 
     proto: AttributeProto
     value: Any
@@ -97,7 +97,8 @@ class _Reader:
         """Fills the innermost map of `scope`. An initializer that is also an input counts as a constant."""
         own = scope.maps[0]
         own.update((proto.name, Value.of(self.tensors.array(proto), name=proto.name)) for proto in graph.initializer)
-        own.update((p.values.name, Value.of(self.dense(p), name=p.values.name)) for p in graph.sparse_initializer)
+        for sparse in graph.sparse_initializer:
+            own[sparse.values.name] = Value.of(self.tensors.dense(sparse), name=sparse.values.name)
         inputs = [own.setdefault(proto.name, Value(name=proto.name)) for proto in graph.input if proto.name not in own]
         nodes = self.nodes(graph.node, scope)
         outputs = [_lookup(scope, proto.name, "an output") for proto in graph.output]
@@ -128,13 +129,16 @@ class _Reader:
             return self.inline(key, origin, inputs, outputs, arguments)
         schema = schema_of(domain, op_type, opset)
         attributes = {name: argument.value for name, argument in arguments.items()}
-        written = [argument.proto for argument in arguments.values()]
+        types = {name: argument.proto.type for name, argument in arguments.items()}
         output_names = [value.name if value else "" for value in outputs]
-        defect = schema.defect(names, written) if schema else None
+        defect = schema.defect(names, types) if schema else None
         op = OnnxNode(domain, op_type, opset, attributes, names, output_names, defect)
         if schema and schema.function_opset and not op.translation:
             # A copy, since any part of the parsed file would keep all of it in memory.
-            call = onnx.NodeProto(op_type=op_type, domain=domain, input=names, output=output_names, attribute=written)
+            call = onnx.NodeProto(op_type=op_type, domain=domain, input=names, output=output_names)
+            for name, argument in arguments.items():
+                call.attribute.append(argument.proto)
+                call.attribute[-1].name = name
             op.definition = partial(
                 replace(self, functions={}, arguments={}, blamed=origin).define, schema, call, scope
             )
@@ -146,9 +150,7 @@ class _Reader:
             if not proto.ref_attr_name:
                 arguments[proto.name] = _Argument(proto, self.attribute(proto, scope))
             elif passed := self.arguments.get(proto.ref_attr_name):
-                renamed = copy.copy(passed.proto)
-                renamed.name = proto.name
-                arguments[proto.name] = _Argument(renamed, passed.value)
+                arguments[proto.name] = passed
         return arguments
 
     def body(
@@ -210,7 +212,7 @@ class _Reader:
             case AttributeProto.TENSOR:
                 return self.tensors.array(proto.t)
             case AttributeProto.SPARSE_TENSOR:
-                return self.dense(proto.sparse_tensor)
+                return self.tensors.dense(proto.sparse_tensor)
             case AttributeProto.STRING:
                 return proto.s.decode(errors="replace")
             case AttributeProto.STRINGS:
@@ -219,17 +221,6 @@ class _Reader:
             return onnx.helper.get_attribute_value(proto)
         except ValueError:
             raise ModelError(f"the attribute {proto.name!r} has no readable value") from None
-
-    def dense(self, proto: onnx.SparseTensorProto) -> Array:
-        values, indices = self.tensors.array(proto.values), self.tensors.array(proto.indices)
-        size = math.prod(max(size, 0) for size in proto.dims) * values.itemsize
-        self.tensors.allowance.spend(size, f"the sparse tensor {proto.values.name!r}")
-        try:
-            result = np.zeros(tuple(proto.dims), values.dtype)
-            result.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), result.shape)] = values
-        except (ValueError, IndexError, TypeError, MemoryError) as error:
-            raise ModelError(f"the sparse tensor {proto.values.name!r} is invalid: {error}") from None
-        return result
 
 
 def _node(op: OnnxNode, inputs: Iterable[Value | None], outputs: Iterable[Value | None], origin: Origin) -> Node:

@@ -1,43 +1,30 @@
 """The table of ONNX operators, and the composite node that applies one."""
 
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from convflow.errors import ModelError, UnsupportedError
-from convflow.formats.attributes import misfit
+from convflow.formats.translations import AnyTranslate, Translation
 from convflow.ir.graph import Region, Value
 from convflow.ops.base import Composite
 from convflow.ops.builder import refuse
 from convflow.ops.expansion import expand_region
 
-Translate = Callable[..., Value | Sequence[Value]]
-_Translate = TypeVar("_Translate", bound=Translate)
-
-
-@dataclass(frozen=True)
-class Translation:
-    since: int
-    function: Translate
-    signature: inspect.Signature
-
-
 TRANSLATIONS: dict[tuple[str, str], list[Translation]] = {}
+"""By domain and operator, the newest first."""
+MICROSOFT = "com.microsoft"
+"""The domain of the operators that ONNX Runtime's optimiser and quantiser leave in files."""
 
 
-def onnx_op(*op_types: str, since: int = 1, domain: str = "") -> Callable[[_Translate], _Translate]:
-    """Register a translation for opsets from `since` up to that of the next one.
+def onnx_op(*op_types: str, since: int = 1, domain: str = "") -> Callable[[AnyTranslate], AnyTranslate]:
+    """Register a translation for opsets from `since` up to that of the next one."""
 
-    Inputs come by position (None if left out) and attributes by keyword. A keyword parameter named `node`
-    receives the `OnnxNode`.
-    """
-
-    def register(function: _Translate) -> _Translate:
+    def register(function: AnyTranslate) -> AnyTranslate:
         for op_type in op_types:
             versions = TRANSLATIONS.setdefault((domain, op_type), [])
-            versions.append(Translation(since, function, inspect.signature(function)))
+            versions.append(Translation.of(function, since))
             versions.sort(key=lambda translation: -translation.since)
         return function
 
@@ -87,32 +74,16 @@ class OnnxNode(Composite):
             if self.definition is None:
                 raise refuse(f"the operator {self.unsupported} is not supported", kind=UnsupportedError)
             return expand_region(self.definition(inputs), inputs)
-        parameters = translation.signature.parameters
-        keywords = self.attributes | ({"node": self} if "node" in parameters else {})
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        if not takes_any and (unknown := [name for name in keywords if name not in parameters]):
+        if unknown := [name for name in self.attributes if not translation.takes(name)]:
             raise refuse(f"the attribute {unknown[0]!r} is not supported", kind=UnsupportedError)
-        # A schema checks only what its own opset knows, and operators outside the standard have none.
-        plain = {name: x.annotation for name, x in parameters.items() if x.annotation in (int, float, str)}
-        if defect := misfit(self.attributes, plain):
-            raise refuse(defect, kind=ModelError)
         given = iter(inputs)
-        arguments = [next(given) if name else None for name in self.inputs]
-        try:
-            bound = translation.signature.bind(*arguments, **keywords)
-        except TypeError as error:
-            raise refuse(f"its inputs and attributes do not fit the operator: {error}", kind=ModelError) from None
-        for name, argument in bound.arguments.items():  # operators outside the standard have no schema to check
-            if argument is None and parameters[name].annotation is Value:
-                raise refuse(f"its input {name!r} is missing", kind=ModelError)
-        result = translation.function(*arguments, **keywords)
-        results = [result] if isinstance(result, Value) else result
+        results = translation.apply(self, [next(given) if name else None for name in self.inputs], self.attributes)
         if any(self.outputs[len(results) :]):
             raise refuse(f"it names {len(self.outputs)} outputs, but has only {len(results)}", kind=ModelError)
         return [value for name, value in zip(self.outputs, results, strict=False) if name]
 
 
-def apply(op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+def apply(op_type: str, /, *inputs: Value | None, **attributes: Any) -> Value:
     """The first result of a standard operator in its newest form, for translations that are built on others."""
     names = ["input" if value else "" for value in inputs]
     return OnnxNode("", op_type, sys.maxsize, attributes, names, ["output"]).expand(*filter(None, inputs))[0]

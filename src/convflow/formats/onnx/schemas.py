@@ -1,8 +1,8 @@
 """What the ONNX standard says of each operator: its attributes and inputs, and its body if it is a function."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import onnx
@@ -25,10 +25,10 @@ class Schema:
     function_opset: int | None
     standard: Any
 
-    def defect(self, inputs: Sequence[str], attributes: Sequence[AttributeProto]) -> str | None:
-        for attribute in attributes:
-            if self.attribute_types.get(attribute.name, attribute.type) != attribute.type:
-                return f"its attribute {attribute.name!r} has the wrong type"
+    def defect(self, inputs: Sequence[str], attribute_types: Mapping[str, int]) -> str | None:
+        for name, found in attribute_types.items():
+            if self.attribute_types.get(name, found) != found:
+                return f"its attribute {name!r} has the wrong type"
         names = [*inputs, *[""] * (self.least_inputs - len(inputs))]
         missing = [index for index, name in enumerate(names) if not name and index not in self.optional_inputs]
         return f"its input {missing[0]} is missing" if missing else None
@@ -61,7 +61,7 @@ def _type_of(value: Value) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
-@cache
+@lru_cache(maxsize=1024)  # files choose the names
 def schema_of(domain: str, op_type: str, opset: int) -> Schema | None:
     try:
         standard: Any = defs.get_schema(op_type, opset, domain)

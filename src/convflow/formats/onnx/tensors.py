@@ -1,4 +1,6 @@
-"""ONNX's types, tensors and attributes as ours."""
+"""ONNX's types and tensors as ours."""
+
+import math
 
 import numpy as np
 import onnx
@@ -6,7 +8,8 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from convflow.errors import ModelError, UnsupportedError
 from convflow.formats.onnx.external import ExternalFiles
-from convflow.ir.dtypes import Array, DType
+from convflow.formats.wire import with_plain_booleans
+from convflow.ir.dtypes import STRING, Array, DType
 from convflow.ir.graph import TensorInfo
 from convflow.limits import Allowance
 
@@ -42,7 +45,7 @@ class TensorReader:
 
     def __init__(self, files: ExternalFiles | None) -> None:
         self._files = files
-        self.allowance = files.allowance if files else Allowance()
+        self._allowance = files.allowance if files else Allowance()
         self.external: list[Array] = []
 
     def array(self, proto: onnx.TensorProto) -> Array:
@@ -61,9 +64,22 @@ class TensorReader:
             raise ModelError(f"{error}; its file {location!r} may be cut short, so download it again") from None
         return self.external[-1]
 
+    def dense(self, proto: onnx.SparseTensorProto) -> Array:
+        values, indices = self.array(proto.values), self.array(proto.indices)
+        name, shape = f"the sparse tensor {proto.values.name!r}", tuple(proto.dims)
+        self._allowance.spend(math.prod(max(size, 0) for size in shape) * values.itemsize, name)
+        try:
+            if values.shape != indices.shape[:1] or indices.min(initial=0) < 0:
+                raise ValueError("it needs one index for each value, and none that is negative")
+            result = np.full(shape, "", STRING) if values.dtype == STRING else np.zeros(shape, values.dtype)
+            result.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+        except (ValueError, IndexError, TypeError, MemoryError) as error:
+            raise ModelError(f"{name} is invalid: {error}") from None
+        return result
+
 
 def _decoded(proto: onnx.TensorProto) -> Array:
     try:
-        return numpy_helper.to_array(proto)
+        return with_plain_booleans(numpy_helper.to_array(proto))
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise ModelError(f"the data of tensor {proto.name!r} {list(proto.dims)} cannot be read: {error}") from None

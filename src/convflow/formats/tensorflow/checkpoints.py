@@ -14,7 +14,15 @@ from convflow.formats.sniffing import failed_download
 from convflow.formats.tensorflow import messages
 from convflow.formats.tensorflow.messages import Message
 from convflow.formats.tensorflow.table import checksum, read_table
-from convflow.formats.tensorflow.tensors import dtype_of, from_bytes, full_shape, listed, packed_strings, strings
+from convflow.formats.tensorflow.tensors import (
+    bytes_of,
+    dtype_of,
+    from_bytes,
+    full_shape,
+    listed,
+    packed_strings,
+    strings,
+)
 from convflow.ir.dtypes import STRING, Array
 from convflow.limits import Allowance
 
@@ -35,7 +43,6 @@ def _blaming(file: str, data: bytes | None = None) -> Iterator[None]:
 class Bundle:
     def __init__(self, prefix: str, index: bytes, read: ReadFile) -> None:
         self.file, self._prefix, self._read = f"{prefix}.index", prefix, read
-        self._shards: set[str] = set()
         self._allowance = Allowance()
         with _blaming(self.file, index):
             self._entries = read_table(index)
@@ -43,10 +50,13 @@ class Bundle:
         if self._header.endianness:
             raise ModelError(f"the checkpoint {self.file} is big-endian; save it again on a little-endian machine")
 
+    def __contains__(self, name: str) -> bool:
+        return bytes_of(name) in self._entries
+
     def get(self, name: str) -> Array | None:
-        if name.encode() not in self._entries:
+        if name not in self:
             return None
-        entry = self._entry(name.encode(), name)
+        entry = self._entry(bytes_of(name), name)
         if not entry.slices:
             return self._stored(entry, name)
         parts = [(part, self._stored(self._entry(_key_of_part(name, part), name), name)) for part in entry.slices]
@@ -67,8 +77,7 @@ class Bundle:
             dtype, shape, end = dtype_of(entry.dtype), full_shape(entry.shape), entry.offset + entry.size
             if not 0 <= entry.offset <= end <= len(shard):
                 raise ModelError(f"it is cut short at {len(shard)} bytes, and {name!r} ends at {end}")
-            self._allowance.left += 0 if file in self._shards else len(shard)
-            self._shards.add(file)
+            self._allowance.credit(file, len(shard))
             self._allowance.spend(entry.size, f"the variable {name!r}")
             data = summed = shard[entry.offset : end]
             if dtype == STRING:  # the sum takes the lengths at a fixed width, then their own sum, then the text
@@ -90,6 +99,9 @@ class SingleFile:
         for entry in entries:
             self._parts.setdefault(entry.data.name, []).append(entry.data)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._declared
+
     def get(self, name: str) -> Array | None:
         if (declared := self._declared.get(name)) is None:
             return None
@@ -98,7 +110,10 @@ class SingleFile:
             return _assembled(name, full_shape(declared.shape), parts)
 
 
-def open_checkpoint(prefix: str, read: ReadFile) -> Bundle | SingleFile | None:
+Checkpoint = Bundle | SingleFile
+
+
+def open_checkpoint(prefix: str, read: ReadFile) -> Checkpoint | None:
     if (index := read(f"{prefix}.index")) is not None:
         return Bundle(prefix, index, read)
     return None if (data := read(prefix)) is None else SingleFile(prefix, data)
@@ -120,7 +135,7 @@ def _assembled(name: str, shape: tuple[int, ...], parts: Sequence[tuple[Message,
 def _key_of_part(name: str, part: Message) -> bytes:
     """Its fields are coded so that keys sort as the fields do."""
     rank = len(part.extent)
-    key = b"\0" + name.encode().replace(b"\0", b"\0\xff") + b"\0\1" + (bytes([1, rank % 256]) if rank else b"\0")
+    key = b"\0" + bytes_of(name).replace(b"\0", b"\0\xff") + b"\0\1" + (bytes([1, rank % 256]) if rank else b"\0")
     for extent in part.extent:
         for number in (extent.start, extent.length if extent.HasField("length") else -1):
             size = max(number, ~number).bit_length() // 7 + 1  # as many leading ones as bytes

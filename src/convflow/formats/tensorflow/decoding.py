@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from convflow.errors import ModelError
+from convflow.formats.tensorflow import operators  # noqa: F401 (fills the registry)
 from convflow.formats.tensorflow.messages import Message
-from convflow.formats.tensorflow.outputs import OUTPUT_NAMES
-from convflow.formats.tensorflow.records import Argument, AttributeRef, FunctionDef, FunctionRef, Model, NodeDef, Port
+from convflow.formats.tensorflow.records import AttributeRef, FunctionDef, FunctionRef, Model, NodeDef, Port
+from convflow.formats.tensorflow.registry import OUTPUT_NAMES
 from convflow.formats.tensorflow.tensors import array_of, dtype_of, shape_of, text_of
 from convflow.limits import Allowance
 
@@ -46,24 +47,21 @@ def _function(proto: Message, output_names: dict[str, list[str]], allowance: All
             raise ModelError(f"{reference!r} is used, but the outputs of {ops[node]} are {names}")
         return Port(node, index + names.index(output) if output else index)
 
-    inputs, outputs = (
-        [Argument(argument.name, dtype_of(argument.type) if argument.type else None) for argument in arguments]
-        for arguments in (proto.signature.input_arg, proto.signature.output_arg)
-    )
+    inputs = [argument.name for argument in proto.signature.input_arg]
     nodes = [_node(node, port, allowance) for node in proto.node_def]
-    known = _check_names(nodes, [argument.name for argument in inputs])
-    returns = [port(proto.ret.get(output.name, "")) for output in outputs]
+    known = _check_names(nodes, inputs)
+    returns = [port(proto.ret.get(output.name, "")) for output in proto.signature.output_arg]
     control_returns = sorted(proto.control_ret.values())
     for name in (*(returned.node for returned in returns), *control_returns):
         if name not in known:
             raise ModelError(f"the result {name!r} is defined by nothing")
-    return FunctionDef(proto.signature.name, inputs, outputs, nodes, returns, control_returns)
+    return FunctionDef(proto.signature.name, inputs, nodes, returns, control_returns)
 
 
 def _check_names(nodes: Sequence[NodeDef], arguments: Collection[str]) -> set[str]:
     known = set(arguments)
     for node in nodes:
-        if not node.name or not node.op:
+        if not node.name or not node.op or node.op.startswith("("):  # as do those that `inlining.py` adds
             raise ModelError(f"node {node.name!r} ({node.op}) lacks a name or an operator, so the file is damaged")
         if node.name in known:
             raise ModelError(f"two nodes are named {node.name!r}; give each a name of its own")

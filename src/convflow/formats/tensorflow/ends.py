@@ -11,7 +11,8 @@ _TRAINING_OPS = re.compile(r"(Resource)?(Sparse)?Apply\w+|\w*Summary(V2)?|Save\w
 _TRAINING_SCOPES = re.compile(r"(^|/)(gradients|gradient_tape|save|report_uninitialized_variables)(_\d+)?/")
 _NO_RESULTS = re.compile(
     r"NoOp|ControlTrigger|Assert|Assign\w*|Variable(V2)?|VarHandleOp|Is\w+Initialized|VarIs\w+|Placeholder\w*|Const|"
-    r"(Ref)?(Switch|Enter|NextIteration)|LoopCond|TensorArray(Close|Write|Scatter)?V\d|\w*(Table|Queue|Iterator)\w*"
+    r"(Ref)?(Switch|Enter|NextIteration)|LoopCond|TensorArray(Close|Write|Scatter)?V\d|.*(Table|Queue|Iterator).*",
+    re.DOTALL,
 )
 _ONE_RESULT = re.compile(r"(Ref)?Merge|FusedBatchNorm\w*")
 _SIZES = ("Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3")

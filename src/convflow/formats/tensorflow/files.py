@@ -11,21 +11,20 @@ from google.protobuf.message import DecodeError
 from convflow.errors import InputError, ModelError
 from convflow.formats.sniffing import encoding_of, first_text_field
 from convflow.formats.tensorflow import messages
-from convflow.formats.tensorflow.checkpoints import Bundle, ReadFile, SingleFile, open_checkpoint
+from convflow.formats.tensorflow.checkpoints import Checkpoint, ReadFile, open_checkpoint
 from convflow.formats.tensorflow.decoding import decode_graph
 from convflow.formats.tensorflow.messages import Message
 from convflow.formats.tensorflow.naming import name_ends
 from convflow.formats.tensorflow.reader import read_graph
 from convflow.formats.tensorflow.records import Model, Port
 from convflow.formats.tensorflow.restoring import restore, saved_variables, variables_by_name
-from convflow.formats.tensorflow.signatures import INIT_SIGNATURE, apply_signature, signature_names
+from convflow.formats.tensorflow.signatures import apply_signature, signature_names
 from convflow.ir.graph import SourceGraph
 
 _KIND_OF_FIELD = {"saved_model_schema_version": "SavedModel", "meta_graphs": "SavedModel"} | dict.fromkeys(
     ("meta_info_def", "graph_def"), "MetaGraph"
 )
-_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
-_LATEST = re.compile(rb'^\s*model_checkpoint_path:\s*"(?:.*[/\\])?([^/\\"]+)"', re.MULTILINE)
+_LATEST = re.compile(rb'^[ \t]*model_checkpoint_path:\s*"(?:.*[/\\])?([^/\\"]+)"', re.MULTILINE)
 
 
 def read_model(data: bytes, file_name: str | None, read: ReadFile, signature: str | None) -> SourceGraph:
@@ -52,13 +51,12 @@ def read_records(data: bytes, file_name: str | None, read: ReadFile, signature: 
     if wanted := saved_variables(model, restore_op) if restore_op else variables_by_name(model):
         checkpoint = open_checkpoint(prefix, read) or (_latest(read) if kind == "MetaGraph" else None)
         if checkpoint:
-            wanted = [saved for saved in wanted if restore_op or checkpoint.get(saved.key) is not None]
+            wanted = [saved for saved in wanted if restore_op or saved.key in checkpoint]
             model.variables = restore(wanted, checkpoint)
         elif restore_op and file_name is None:
             raise ModelError("its variables are kept in other files; load the model by its path, not as bytes")
         elif restore_op:
             raise ModelError(f"the checkpoint file {prefix}.index is missing; copy all of the model's files")
-    model.initializers = _initializers(meta, model)
     apply_signature(model, meta.signature_def, signature)
     return model
 
@@ -108,15 +106,7 @@ def _served(metas: Sequence[Message], signature: str | None) -> Message:
     return max(metas, key=rank, default=messages.new("MetaGraph"))
 
 
-def _latest(read: ReadFile) -> Bundle | SingleFile | None:
+def _latest(read: ReadFile) -> Checkpoint | None:
     """A graph is often saved once, and its variables many times under other names."""
     found = _LATEST.search(read("checkpoint") or b"")
     return open_checkpoint(found[1].decode(errors="replace"), read) if found else None
-
-
-def _initializers(meta: Message, model: Model) -> list[str]:
-    names = [info.name for info in meta.signature_def[INIT_SIGNATURE].outputs.values()]
-    for collection in _INIT_COLLECTIONS:
-        names = names or list(meta.collection_def[collection].node_list.value)
-    known = {node.name for node in model.nodes}
-    return [port.node for port in map(Port.named, names) if port.node in known]

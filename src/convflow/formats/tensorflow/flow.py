@@ -7,7 +7,7 @@ import numpy as np
 
 from convflow.errors import ModelError
 from convflow.formats.tensorflow.inlining import BRANCHES, CALLS, FORWARD, LOOPS, TRUTH
-from convflow.formats.tensorflow.records import NodeDef, Port
+from convflow.formats.tensorflow.records import VARIABLES, NodeDef, Port
 from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL, STRING
 from convflow.ir.graph import Value
@@ -17,7 +17,6 @@ from convflow.ops.dataflow import Assertion, Default, Merge, Pass, Switch
 from convflow.ops.frames import Enter, Exit, NextIteration
 from convflow.ops.sources import size_tensor
 
-VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _ROUTERS = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "Identity")
 _PASSES = ("LoopCond", "ReadVariableOp", "PlaceholderWithDefault")
 OPERATORS = frozenset(
@@ -25,6 +24,8 @@ OPERATORS = frozenset(
     | {name for name in (*CALLS, *BRANCHES, *LOOPS) if not name.startswith("_")}
 )
 """All that the reader takes care of, without a translation."""
+_WITH_OPERANDS = OPERATORS.difference(VARIABLES, CALLS, BRANCHES, LOOPS) | {FORWARD, TRUTH}
+_MOST_SHOWN = 100  # elements of a constant, in the message of an assertion
 
 TOKEN = Value.of(np.array(True))
 """What a node yields that exists only to be waited for."""
@@ -48,7 +49,7 @@ def steering(
     kind, attributes = record.op, record.attributes
     if kind in ("NoOp", "ControlTrigger"):
         return (Pass(), [TOKEN, *inputs], 1) if kind == "NoOp" else (Merge(), [TOKEN], 2)
-    if kind not in OPERATORS.difference(VARIABLES, CALLS, BRANCHES, LOOPS) and kind not in (FORWARD, TRUTH):
+    if kind not in _WITH_OPERANDS:
         return None
     plain = kind.removeprefix("Ref")
     wanted = 2 if plain == "Switch" else 1
@@ -83,7 +84,8 @@ def _message(record: NodeDef, records: Mapping[str, NodeDef]) -> str:
         value = source.attributes.get("value") if source.op == "Const" else None
         if not isinstance(value, np.ndarray):
             return f"[the value of {port}]"
-        shown = value.flat[: max(record.attributes.get("summarize", 3), 0) or value.size]
+        count = record.attributes.get("summarize", 3)
+        shown = value.flat[: count if 0 < count < _MOST_SHOWN else _MOST_SHOWN]
         return f"[{' '.join(map(str, shown))}{'...' * (len(shown) < value.size)}]"
 
     return " ".join(["assertion failed:", *map(described, record.inputs[1:])])

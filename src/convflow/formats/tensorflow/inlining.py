@@ -3,6 +3,7 @@
 A call's results become the outputs of a `RESULTS` node of the call's name, which the reader makes a node for each.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ RESULTS, FORWARD, TRUTH = "(results)", "(forward)", "(truth)"
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("If", "StatelessIf", "_If", "Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile", "_While")
+_ENTRY_BYTES = 64  # about what the copy of one input or attribute of a node takes
 
 
 def inline_functions(nodes: Sequence[NodeDef], functions: Mapping[str, FunctionDef]) -> list[NodeDef]:
@@ -40,10 +42,18 @@ def _check_extent(nodes: Sequence[NodeDef], functions: Mapping[str, FunctionDef]
             if nests or node.op in CALLS or node.op in functions:
                 for name in filter(functions.__contains__, _callees(node)):
                     extent.include(called[name], nesting=nests, calls=1)
-                    extent.nodes += len(node.inputs)
+                    extent.nodes += len(node.inputs) + len(functions[name].returns)
+                    extent.copied_bytes += len(node.name) * (called[name].nodes + len(node.inputs))  # as a prefix
         return extent
 
-    called = FunctionExtents[str](lambda name: of_nodes(functions[name].nodes))
+    def of_function(name: str) -> Extent:
+        extent = of_nodes(functions[name].nodes)
+        for node in functions[name].nodes:
+            entries = len(node.inputs) + len(node.controls) + len(node.attributes)
+            extent.copied_bytes += len(node.name) + _ENTRY_BYTES * entries
+        return extent
+
+    called = FunctionExtents(of_function)
     of_nodes(nodes).check()
 
 
@@ -51,13 +61,16 @@ class _Inliner:
     def __init__(self, functions: Mapping[str, FunctionDef], names: set[str]) -> None:
         self.functions, self.names = functions, names
         self.nodes: list[NodeDef] = []
+        self.repeats: Counter[str] = Counter()
         self.active: list[str] = []
 
     def unique(self, name: str) -> str:
-        while name in self.names:
-            name += "_"
-        self.names.add(name)
-        return name
+        chosen = name
+        while chosen in self.names:
+            self.repeats[name] += 1
+            chosen = f"{name}_{self.repeats[name]}"
+        self.names.add(chosen)
+        return chosen
 
     def new(self, name: str, op: str, *inputs: Port, after: Sequence[str] = (), **attributes: Any) -> Port:
         self.nodes.append(NodeDef(self.unique(name), op, [*inputs], [*after], attributes))
@@ -95,7 +108,7 @@ class _Inliner:
             )
         names = {node.name: self.unique(f"{scope}/{node.name}") for node in function.nodes}
         for formal, actual in zip(function.inputs, arguments, strict=True):
-            names[formal.name] = self.new(f"{scope}/{formal.name}", FORWARD, actual, after=[start.node]).node
+            names[formal] = self.new(f"{scope}/{formal}", FORWARD, actual, after=[start.node]).node
         self.active.append(function.name)
         for node in function.nodes:
             attributes = {

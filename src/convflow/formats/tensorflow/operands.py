@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from convflow.errors import IndexRangeError
+from convflow.errors import IndexRangeError, LimitError
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT64, STRING, DType, is_integer
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim, Shape
+from convflow.limits import MAX_PIECES, SEE_LIMITS
 from convflow.ops import elementwise as ew
 from convflow.ops import joining, reductions, views
 from convflow.ops.builder import normalize_axis, refuse, require
@@ -39,6 +40,13 @@ def axis_of(value: Value, rank: int) -> int:
 def scalar(value: Value) -> Value:
     require(sizes.equal(sizes.product(value.shape), 1), "expected a single value, but got ", value)
     return views.reshape(value, [])
+
+
+def count_of_pieces(count: int, attribute: str) -> int:
+    """Each piece takes time to build, whether or not it is used."""
+    if count > MAX_PIECES:
+        raise refuse(f"{attribute}={count} asks for over {MAX_PIECES:,} pieces; {SEE_LIMITS}", kind=LimitError)
+    return count
 
 
 def require_file(contents: Value) -> Value:

@@ -8,21 +8,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from convflow.errors import Error, ModelError
-from convflow.formats.attributes import misfit
 from convflow.formats.tensorflow import operators  # noqa: F401 (fills the registry)
-from convflow.formats.tensorflow.attributes import READ_BY_READER
-from convflow.formats.tensorflow.flow import TOKEN, VARIABLES, steering
+from convflow.formats.tensorflow.flow import TOKEN, steering
 from convflow.formats.tensorflow.inlining import FORWARD, RESULTS, TRUTH, inline_functions
 from convflow.formats.tensorflow.operators.tables import with_table_contents
 from convflow.formats.tensorflow.operators.variables import UPDATES, TfUpdate
-from convflow.formats.tensorflow.outputs import OUTPUT_NAMES
-from convflow.formats.tensorflow.records import Model, NodeDef, Port
-from convflow.formats.tensorflow.registry import TfNode
-from convflow.ir.dtypes import Array
+from convflow.formats.tensorflow.records import VARIABLES, Model, NodeDef, Port
+from convflow.formats.tensorflow.registry import OUTPUT_NAMES, TfNode
+from convflow.formats.translations import misfit
+from convflow.ir.dtypes import Array, DType
 from convflow.ir.graph import Node, Op, Origin, Region, SourceGraph, TensorInfo, Value
 from convflow.ops.builder import Builder
 from convflow.ops.dataflow import Default, Merge, Pass, StoredVariable, Switch
@@ -32,6 +31,12 @@ from convflow.ops.interpreter import interpret
 
 _MERGES, _BACK_EDGES = ("Merge", "RefMerge"), ("NextIteration", "RefNextIteration")
 _SHOWN_AS = {FORWARD: "Identity", TRUTH: "Cast"}
+_DECLARATION = {"dtype": DType | None, "shape": Sequence[int] | None}
+_ATTRIBUTE_TYPES: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"), _DECLARATION),
+    "Assert": {"summarize": int},
+}
+"""Of the operators that have no translation to declare them."""
 
 
 def read_graph(model: Model) -> SourceGraph:
@@ -41,6 +46,10 @@ def read_graph(model: Model) -> SourceGraph:
         reader.add(record)
     if any(record.op.removeprefix("Ref") in ("Enter", "Exit", "NextIteration") for record in reader.records.values()):
         frames_of(reader.region.nodes)
+    if any(record.op.endswith("Switch") for record in model.nodes):
+        for record in model.nodes:
+            if record.op in ("NoOp", "Assert"):
+                reader.make_fetchable(record)
     return SourceGraph(reader.region, {str(port): value for port, value in reader.values.items()}, reader.declared)
 
 
@@ -63,6 +72,7 @@ class _Reader:
         self.ran: dict[str, Value] = {}
         """What a control edge from each node waits for."""
         self.handles: set[Value] = set()
+        """The tensors that stand for a resource variable."""
         self.ports = {name: {0, *range(len(OUTPUT_NAMES.get(record.op, ())))} for name, record in self.records.items()}
         self.assignments: defaultdict[str, list[NodeDef]] = defaultdict(list)
         signed = model.signature.outputs.values() if model.signature else ()
@@ -73,6 +83,7 @@ class _Reader:
                 self.assignments[record.inputs[0].node].append(record)
 
     def needs(self, record: NodeDef) -> Iterator[NodeDef]:
+        """The nodes that must come first. A loop's Merge does not wait for its back edge."""
         sources = [self.records[port.node] for port in record.inputs]
         first = [source for source in sources if source.op not in _BACK_EDGES]
         yield from (first or sources) if record.op in _MERGES else sources
@@ -101,7 +112,7 @@ class _Reader:
             self.handles.update(outputs[: 2 if isinstance(op, Switch) else 1])
 
     def add(self, record: NodeDef) -> None:
-        if defect := misfit(record.attributes, READ_BY_READER.get(record.op, {})):
+        if defect := misfit(record.attributes, _ATTRIBUTE_TYPES.get(record.op, {})):
             raise ModelError(f"node {record.name!r} ({record.op}) is invalid: {defect}")
         first, inputs = Port(record.name), [self.operand(record, port) for port in record.inputs]
         content = record.attributes.get("value") if record.op == "Const" else None
@@ -129,15 +140,23 @@ class _Reader:
             if isinstance(op, Default):
                 self.declare(record)
         else:
-            ports = sorted(self.ports[record.name])
-            node = TfNode(record.op, record.attributes, ports)
-            outputs = [self.value(Port(record.name, port)) for port in ports]
-            while record.op in UPDATES and inputs and isinstance(inputs[0].op, TfUpdate):
-                # An update of a reference yields that reference too.
-                record = replace(record, controls=[*record.controls, Port.named(inputs[0].name).node])
-                inputs[0] = inputs[0].operands[0]
-            self.emit(record, TfUpdate(node) if record.op in UPDATES and inputs else node, inputs, outputs, op_type)
+            self.add_translated(record, inputs)
         self.ran[record.name] = self.values[first]
+
+    def add_translated(self, record: NodeDef, inputs: list[Value]) -> None:
+        ports = sorted(self.ports[record.name])
+        node, is_update = TfNode(record.op, record.attributes, ports), record.op in UPDATES and bool(inputs)
+        while is_update and isinstance(inputs[0].op, TfUpdate):  # an update of a reference yields that reference too
+            record = replace(record, controls=[*record.controls, Port.named(inputs[0].name).node])
+            inputs[0] = inputs[0].operands[0]
+        outputs = [self.value(Port(record.name, port)) for port in ports]
+        self.emit(record, TfUpdate(node) if is_update else node, inputs, outputs, record.op)
+
+    def make_fetchable(self, record: NodeDef) -> None:
+        """TensorFlow skips a dead node that has no outputs, and raises nothing. Its tensor tells whether it ran."""
+        port = Port(record.name)
+        ran, skipped = self.values.pop(port), Value.of(np.array(False))
+        self.emit(replace(record, controls=[]), Merge(), [ran, skipped], [self.value(port), Value()], record.op)
 
     def declare(self, record: NodeDef) -> None:
         value, shape = self.values[Port(record.name)], record.attributes.get("shape")

@@ -13,6 +13,7 @@ from convflow.ir.dtypes import INT64, Array, DType
 
 RESOURCE: DType = np.dtype([("resource", INT64)])
 VARIANT: DType = np.dtype([("variant", INT64)])
+VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 
 class Port(NamedTuple):
@@ -59,18 +60,12 @@ class NodeDef:
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
-class Argument(NamedTuple):
-    name: str
-    dtype: DType | None
-
-
 @dataclass(eq=False)
 class FunctionDef:
-    """`returns` has a port for each of `outputs`. The nodes in `control_returns` run whenever the function does."""
+    """`inputs` name its arguments. The nodes in `control_returns` run whenever the function does."""
 
     name: str
-    inputs: list[Argument]
-    outputs: list[Argument]
+    inputs: list[str]
     nodes: list[NodeDef]
     returns: list[Port]
     control_returns: list[str]
@@ -87,11 +82,9 @@ class Model:
     """Names are unique among `nodes` and within each function, and every input and control names something.
 
     `variables` are the checkpoint's values, by the name of the top-level Variable, VariableV2 or VarHandleOp node.
-    `initializers` name the nodes that a SavedModel asks to have run once, after its variables are restored.
     """
 
     nodes: list[NodeDef]
     functions: dict[str, FunctionDef] = field(default_factory=dict)
     variables: dict[str, Array] = field(default_factory=dict)
     signature: Signature | None = None
-    initializers: list[str] = field(default_factory=list)

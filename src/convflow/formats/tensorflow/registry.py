@@ -1,6 +1,5 @@
 """The table of TensorFlow operators, and the composite node that applies one."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,31 +7,43 @@ from typing import Any, TypeVar
 import numpy as np
 
 from convflow.errors import ModelError, UnsupportedError
-from convflow.formats.attributes import misfit
-from convflow.formats.tensorflow.attributes import READ_DIRECTLY
 from convflow.formats.tensorflow.forbidden import why_never_run
+from convflow.formats.translations import AnyTranslate, Translation, misfit
 from convflow.ir.graph import Value
 from convflow.ops.base import Composite
 from convflow.ops.builder import refuse
 
-Translate = Callable[..., Value | Sequence[Value]]
-_Translate = TypeVar("_Translate", bound=Translate)
+_Setting = TypeVar("_Setting", int, float, str)
 
-TRANSLATIONS: dict[str, tuple[Translate, inspect.Signature]] = {}
-_FOR_COMPLEX: dict[str, tuple[Translate, inspect.Signature]] = {}
+TRANSLATIONS: dict[str, Translation] = {}
+_FOR_COMPLEX: dict[str, Translation] = {}
+
+OUTPUT_NAMES: dict[str, list[str]] = {
+    **{name: ["output", "value_index"] for name in ("Merge", "RefMerge")},
+    **{name: ["output_false", "output_true"] for name in ("Switch", "RefSwitch")},
+    # These have no translation, but a graph may be cut after them.
+    "CTCBeamSearchDecoder": ["decoded_indices", "decoded_values", "decoded_shape", "log_probability"],
+    "CudnnRNN": ["output", "output_h", "output_c", "reserve_space"],
+    "CudnnRNNV2": ["output", "output_h", "output_c", "reserve_space", "host_reserved"],
+    "CudnnRNNV3": ["output", "output_h", "output_c", "reserve_space", "host_reserved"],
+    "LogMatrixDeterminant": ["sign", "log_abs_determinant"],
+    "TensorArrayGradV3": ["grad_handle", "flow_out"],
+}
+"""Of the operators that have several outputs. A function refers to them by name, and a graph by number."""
 
 
-def tf_op(*op_types: str, for_complex: bool = False) -> Callable[[_Translate], _Translate]:
-    """Register a translation. Inputs come by position, and the attributes that it names by keyword.
+def tf_op(*op_types: str, outputs: str = "", for_complex: bool = False) -> Callable[[AnyTranslate], AnyTranslate]:
+    """Register a translation. It gets only the attributes that it names, in lower case.
 
-    A keyword is the attribute's name in lower case, and has its default, since files may leave defaults out. A type is
-    a NumPy dtype, a string a `str`, a tensor an array, and a shape a tuple with -1 for an open size, or None. A keyword
-    parameter named `node` receives the `TfNode`. One `for_complex` serves the nodes that take or give complex tensors.
+    Give each its default, since files may leave defaults out; `records.py` lists their types. `outputs` are
+    TensorFlow's names for them, if there are several. One `for_complex` serves the nodes that take or give complex
+    tensors.
     """
 
-    def register(function: _Translate) -> _Translate:
-        table = _FOR_COMPLEX if for_complex else TRANSLATIONS
-        table.update(dict.fromkeys(op_types, (function, inspect.signature(function))))
+    def register(function: AnyTranslate) -> AnyTranslate:
+        (_FOR_COMPLEX if for_complex else TRANSLATIONS).update(dict.fromkeys(op_types, Translation.of(function)))
+        if outputs:
+            OUTPUT_NAMES.update(dict.fromkeys(op_types, outputs.split()))
         return function
 
     return register
@@ -56,6 +67,13 @@ class TfNode(Composite):
         reason = why_never_run(self.op_type)
         return f"{self.op_type}, which is never run because it {reason}" if reason else self.op_type
 
+    def setting(self, name: str, default: _Setting) -> _Setting:
+        """An attribute of the default's type, for a helper that several translations share."""
+        if defect := misfit(self.attributes, {name: type(default)}):
+            raise refuse(defect, kind=ModelError)
+        value: _Setting = self.attributes.get(name, default)
+        return value
+
     def _is_complex(self, inputs: Sequence[Value]) -> bool:
         types = [*(x.dtype for x in inputs if x.is_typed), *self.attributes.values()]
         return any(isinstance(dtype, np.dtype) and dtype.kind == "c" for dtype in types)
@@ -63,25 +81,15 @@ class TfNode(Composite):
     def expand(self, *inputs: Value) -> Sequence[Value]:
         if self.unsupported:
             raise refuse(f"there is no support for the operator {self.unsupported}", kind=UnsupportedError)
-        function, signature = TRANSLATIONS[self.op_type]
-        if self.op_type in _FOR_COMPLEX and self._is_complex(inputs):
-            function, signature = _FOR_COMPLEX[self.op_type]
-        named = {name: x.annotation for name, x in signature.parameters.items() if x.kind is x.KEYWORD_ONLY}
-        given = {name.lower(): value for name, value in self.attributes.items()} | {"node": self}
-        if defect := misfit(given, READ_DIRECTLY | named if "node" in named else named):
-            raise refuse(defect, kind=ModelError)
-        keywords = {name: value for name, value in given.items() if name in named}
-        try:
-            signature.bind(*inputs, **keywords)
-        except TypeError as error:
-            raise refuse(f"its inputs and attributes do not fit the operator: {error}", kind=ModelError) from None
-        result = function(*inputs, **keywords)
-        results = [result] if isinstance(result, Value) else result
+        is_complex = self.op_type in _FOR_COMPLEX and self._is_complex(inputs)
+        translation = (_FOR_COMPLEX if is_complex else TRANSLATIONS)[self.op_type]
+        named = {key: x for name, x in self.attributes.items() if (key := name.lower()) in translation.attribute_types}
+        results = translation.apply(self, inputs, named)
         if (last := max(self.ports, default=-1)) >= len(results):
             raise refuse(f"its output {last} is used, but it has only {len(results)}", kind=ModelError)
         return [results[port] for port in self.ports]
 
 
-def apply(op_type: str, *inputs: Value, **attributes: Any) -> Value:
+def apply(op_type: str, /, *inputs: Value, **attributes: Any) -> Value:
     """The first result of an operator, for translations that are built on others."""
     return TfNode(op_type, attributes).expand(*inputs)[0]

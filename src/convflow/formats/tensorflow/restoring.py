@@ -11,11 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.checkpoints import Bundle, SingleFile
-from convflow.formats.tensorflow.records import FunctionRef, Model, NodeDef, Port
+from convflow.formats.tensorflow.checkpoints import Checkpoint
+from convflow.formats.tensorflow.records import VARIABLES, FunctionRef, Model, NodeDef, Port
 from convflow.ir.dtypes import Array
-
-_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 
 class Saved(NamedTuple):
@@ -56,7 +54,7 @@ def saved_variables(model: Model, restore_op: str) -> list[Saved]:
 
 def variables_by_name(model: Model) -> list[Saved]:
     """What a default saver would restore."""
-    return [Saved(node, node.name) for node in model.nodes if node.op in _VARIABLES]
+    return [Saved(node, node.name) for node in model.nodes if node.op in VARIABLES]
 
 
 def _assignments(model: Model, scope: _Scope, pending: list[str], called: set[str]) -> Iterator[Saved]:
@@ -71,18 +69,18 @@ def _assignments(model: Model, scope: _Scope, pending: list[str], called: set[st
         function = model.functions.get(callee.name if isinstance(callee, FunctionRef) else node.op)
         if function and function.name not in called:
             called.add(function.name)
-            arguments = dict.fromkeys(argument.name for argument in function.inputs)
+            arguments = dict.fromkeys(function.inputs)
             arguments.update(zip(list(arguments), map(scope.source, node.inputs), strict=False))
             inner = _Scope({each.name: each for each in function.nodes}, arguments)
             yield from _assignments(model, inner, list(inner.nodes), called)
         elif node.op in ("Assign", "AssignVariableOp") and len(node.inputs) == 2:
             target, value = map(scope.source, node.inputs)
-            if target and value and target[0].op in _VARIABLES and value[0].op.startswith("Restore"):
+            if target and value and target[0].op in VARIABLES and value[0].op.startswith("Restore"):
                 restore, index, home = value
                 yield Saved(target[0], home.text(restore.inputs[1:], index), home.text(restore.inputs[2:], index))
 
 
-def restore(wanted: Sequence[Saved], checkpoint: Bundle | SingleFile) -> dict[str, Array]:
+def restore(wanted: Sequence[Saved], checkpoint: Checkpoint) -> dict[str, Array]:
     tensors, values = dict[str, Array | None](), {}
     for variable, key, part in wanted:
         dtype, shape = variable.attributes.get("dtype"), variable.attributes.get("shape")
@@ -109,6 +107,6 @@ def _part_of(whole: Array, part: str, key: str) -> Array:
         return whole
     try:
         extents = [[] if text == "-" else [*map(int, text.split(","))] for text in part.split()[-1].split(":")]
-        return whole[tuple(slice(extent[0], sum(extent)) if extent else slice(None) for extent in extents)].copy()
+        return whole[tuple(slice(extent[0], sum(extent)) if extent else slice(None) for extent in extents)]
     except (ValueError, IndexError):
         raise ModelError(f"{part!r} is not a part of {key!r}, whose shape is {list(whole.shape)}") from None

@@ -7,7 +7,6 @@ from convflow.formats.tensorflow.messages import Message
 from convflow.formats.tensorflow.records import Model, NodeDef, Port, Signature
 from convflow.formats.tensorflow.tensors import dtype_of, shape_of
 
-INIT_SIGNATURE = "__saved_model_init_op"
 _DEFAULT = "serving_default"
 
 

@@ -9,7 +9,9 @@ from convflow.formats.sniffing import TABLE_MAGIC
 from convflow.formats.wire import varint
 
 _FOOTER_BYTES = 48
+_TRAILER_BYTES = 5  # after each block: its kind of compression, and its checksum
 _SNAPPY = 1
+_KEY_BYTES_PER_BYTE = 64  # TensorFlow spells every 16th key out, so a block's keys take at most 16 times its size
 
 
 def checksum(data: bytes) -> int:
@@ -23,25 +25,40 @@ def read_table(data: bytes) -> dict[bytes, bytes]:
         raise ModelError("it is cut short, or is not a checkpoint")
     footer = data[-_FOOTER_BYTES:]
     _, at = varint(footer, varint(footer, 0)[1])  # passes over the place of a block that TensorFlow leaves empty
-    return {key: value for _, handle in _block(data, footer[at:]) for key, value in _block(data, handle)}
+    entries, reached = dict[bytes, bytes](), 0
+    for _, handle in _block(data, *_span(footer[at:])):
+        start, end = _span(handle)
+        if start < reached:
+            raise ModelError(f"its block at byte {start} overlaps the one before")
+        entries.update(_block(data, start, end))
+        reached = end + _TRAILER_BYTES
+    return entries
 
 
-def _block(data: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _span(handle: bytes) -> tuple[int, int]:
     start, at = varint(handle, 0)
-    end = start + varint(handle, at)[0]
-    if end + 5 > len(data) or checksum(data[start : end + 1]) != int.from_bytes(data[end + 1 : end + 5], "little"):
+    return start, start + varint(handle, at)[0]
+
+
+def _block(data: bytes, start: int, end: int) -> Iterator[tuple[bytes, bytes]]:
+    """Its keys and values. Each key is written as a change to the end of the one before."""
+    trailer = data[end : end + _TRAILER_BYTES]
+    if len(trailer) < _TRAILER_BYTES or checksum(data[start : end + 1]) != int.from_bytes(trailer[1:], "little"):
         raise ModelError(f"the checksum of its block at byte {start} is wrong")
     if data[end] > _SNAPPY:
         raise ModelError(f"its block at byte {start} is compressed in an unknown way")
     data = _decompressed(data[start:end]) if data[end] == _SNAPPY else data[start:end]
     # The block ends with the places where a search could start, and their number.
     end = len(data) - 4 - 4 * int.from_bytes(data[-4:], "little")
-    key, at = b"", 0
+    key, at, room = b"", 0, _KEY_BYTES_PER_BYTE * len(data)
     while at < end:
         shared, at = varint(data, at)
         own, at = varint(data, at)
         size, at = varint(data, at)
         key, at = key[:shared] + data[at : at + own], at + own + size
+        room -= len(key)
+        if at > end or room < 0:
+            raise ModelError(f"an entry of its block at byte {start} is too long")
         yield key, data[at - size : at]
 
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
 from convflow.errors import ModelError
 from convflow.formats.tensorflow.messages import DATA_TYPES, REFERENCE, Message
 from convflow.formats.tensorflow.records import RESOURCE, VARIANT, OpaqueTensor
-from convflow.formats.wire import varint
+from convflow.formats.wire import varint, with_plain_booleans
 from convflow.ir.dtypes import INT64, STRING, Array, DType, dtype_named
 from convflow.limits import Allowance
 
@@ -26,7 +26,7 @@ _MAX_BYTES = 1 << 31  # no message holds more, so a short list that claims to fi
 _MAX_RANK = 32
 
 
-@cache
+@lru_cache
 def dtype_of(number: int) -> DType:
     """A reference has its variable's type, and a quantised type is its integer. An unknown type is an opaque one."""
     name = DATA_TYPES.get(number % REFERENCE, "unknown")
@@ -54,6 +54,10 @@ def text_of(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
+def bytes_of(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
 def strings(items: Iterable[bytes]) -> Array:
     return np.array([*map(text_of, items)], STRING)
 
@@ -73,9 +77,7 @@ def packed_strings(data: bytes, count: int, gap: int = 0) -> list[bytes]:
 def from_bytes(data: bytes, dtype: DType, shape: tuple[int, ...]) -> Array:
     if len(data) != (size := math.prod(shape) * dtype.itemsize):
         raise ModelError(f"a {dtype} tensor of shape {list(shape)} takes {size} bytes, but has {len(data)}")
-    if dtype.kind == "b":  # kernels take every byte to be 0 or 1
-        return np.frombuffer(data, np.uint8).astype(dtype).reshape(shape)
-    return np.frombuffer(data, dtype).reshape(shape)
+    return with_plain_booleans(np.frombuffer(data, dtype)).reshape(shape)
 
 
 def array_of(proto: Message, allowance: Allowance | None = None) -> Array | OpaqueTensor:

@@ -17,6 +17,8 @@ from convflow.ops.expansion import expand_region
 from convflow.ops.facts import size_from, sizes_from
 from convflow.ops.sources import constant, size_tensor
 
+_MOST_UNROLLED = 256
+
 
 @onnx_op("SequenceEmpty")
 def sequence_empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Value:
@@ -64,7 +66,7 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Va
 
 @onnx_op("SequenceMap")
 def sequence_map(first: Value, *rest: Value, body: Region) -> Sequence[Value]:
-    """Unrolled where the length is known, and otherwise a loop."""
+    """Unrolled where the length is known and moderate, and otherwise a loop."""
     if len(body.inputs) != 1 + len(rest):
         raise refuse(f"its body takes {len(body.inputs)} inputs, but gets {1 + len(rest)}", kind=ModelError)
     count = containers.length(first)
@@ -77,7 +79,7 @@ def sequence_map(first: Value, *rest: Value, body: Region) -> Sequence[Value]:
         operands = [containers.at(value, index) if container_of(value.dtype) else value for value in (first, *rest)]
         return expand_region(body, operands)
 
-    if isinstance(count, int) and count:
+    if isinstance(count, int) and 0 < count <= _MOST_UNROLLED:
         columns = zip(*map(apply, range(count)), strict=True)
         return [containers.construct(column, column[0].dtype) for column in columns]
     with current().region():  # built only for its types, and thrown away

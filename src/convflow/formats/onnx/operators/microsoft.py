@@ -151,7 +151,7 @@ def _quantized_linear(weights: Value) -> recurrent.Function:
 
 @onnx_op("DynamicQuantizeLSTM", domain=_DOMAIN)
 def quantized_lstm(
-    *inputs: Value,
+    *inputs: Value | None,
     node: OnnxNode,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),

@@ -15,7 +15,7 @@ tf_op("Softmax")(lambda x: reductions.softmax(x, [-1]))
 tf_op("LogSoftmax")(lambda x: reductions.log_softmax(x, [-1]))
 
 
-@tf_op("SoftmaxCrossEntropyWithLogits")
+@tf_op("SoftmaxCrossEntropyWithLogits", outputs="loss backprop")
 def cross_entropy(logits: Value, labels: Value) -> Sequence[Value]:
     """Each row's loss, and its gradient."""
     logits = views.stretch(logits, views.broadcast_shapes(logits.shape, labels.shape))
@@ -24,7 +24,7 @@ def cross_entropy(logits: Value, labels: Value) -> Sequence[Value]:
     return reductions.reduce("add", terms, [1], keep=False), ew.subtract(reductions.softmax(logits, [1]), labels)
 
 
-@tf_op("SparseSoftmaxCrossEntropyWithLogits")
+@tf_op("SparseSoftmaxCrossEntropyWithLogits", outputs="loss backprop")
 def sparse_cross_entropy(logits: Value, labels: Value) -> Sequence[Value]:
     require_rank(logits, 2, name="logits")
     rows, classes = logits.shape

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from convflow.formats.tensorflow.layouts import Layout, require_rank
 from convflow.formats.tensorflow.operands import sizes_of
-from convflow.formats.tensorflow.registry import TfNode, tf_op
+from convflow.formats.tensorflow.registry import TRANSLATIONS, TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
@@ -69,13 +69,13 @@ def conv(
 
 
 @tf_op("Conv")
-def batched_conv(x: Value, w: Value, *, node: TfNode, batch_dims: int = 1) -> Value:
+def batched_conv(x: Value, w: Value, *, node: TfNode, batch_dims: int = 1, data_format: str = "CHANNELS_LAST") -> Value:
     if batch_dims < 0 or x.rank != batch_dims + w.rank - 1:
         raise refuse("its input ", x, " and its filter ", w, f" do not fit batch_dims={batch_dims}")
-    batch, settings = x.shape[:batch_dims], {"data_format": "CHANNELS_LAST", **node.attributes}
-    names = ("strides", "padding", "explicit_paddings", "data_format", "dilations")
+    batch = x.shape[:batch_dims]
     x = views.reshape(x, [sizes.product(batch), *x.shape[batch_dims:]])
-    result = conv(x, w, node=node, **{name: settings.get(name, ()) for name in names})
+    window = {name: node.attributes.get(name, ()) for name in ("strides", "padding", "explicit_paddings", "dilations")}
+    (result,) = TRANSLATIONS["Conv2D"].apply(node, [x, w], window | {"data_format": data_format})
     return views.reshape(result, [*batch, *result.shape[1:]])
 
 

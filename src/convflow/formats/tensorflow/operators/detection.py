@@ -65,7 +65,9 @@ def _is_one(size: sizes.Dim) -> Value:
     return ew.as_value(sizes.equal(size, 1), BOOL)
 
 
-@tf_op("NonMaxSuppression", *(f"NonMaxSuppression{form}" for form in ("V2", "V3", "V4", "V5", "WithOverlaps")))
+@tf_op("NonMaxSuppression", *(f"NonMaxSuppression{form}" for form in ("V2", "V3", "WithOverlaps")))
+@tf_op("NonMaxSuppressionV4", outputs="selected_indices valid_outputs")
+@tf_op("NonMaxSuppressionV5", outputs="selected_indices selected_scores valid_outputs")
 def suppress(
     boxes: Value,
     scores: Value,
@@ -92,7 +94,7 @@ def suppress(
     return indices, *[kept] * (sigma is not None), ew.cast(size_tensor(count), INT32)
 
 
-@tf_op("CombinedNonMaxSuppression")
+@tf_op("CombinedNonMaxSuppression", outputs="nmsed_boxes nmsed_scores nmsed_classes valid_detections")
 def suppress_across_classes(
     boxes: Value,
     scores: Value,

@@ -59,7 +59,7 @@ def fused_layer(
     return result
 
 
-@tf_op("_FusedBatchNormEx")
+@tf_op("_FusedBatchNormEx", outputs="y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3")
 def fused_batch_norm(*inputs: Value, node: TfNode, activation_mode: str = "Identity") -> Sequence[Value]:
     result, *statistics = TfNode("FusedBatchNormV3", node.attributes, range(6)).expand(*inputs[:5])
     for side_input in inputs[5:]:

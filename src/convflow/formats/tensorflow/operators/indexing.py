@@ -6,6 +6,7 @@ from convflow.errors import ModelError, UnsupportedError
 from convflow.formats.tensorflow.operands import (
     as_indices,
     axis_of,
+    count_of_pieces,
     from_start,
     require_rank,
     require_shape,
@@ -19,7 +20,7 @@ from convflow.ir.graph import Value
 from convflow.ir.sizes import Shape
 from convflow.ops import arranging, indexing, joining, reductions, views
 from convflow.ops import elementwise as ew
-from convflow.ops.builder import refuse, require
+from convflow.ops.builder import SMALL_ELEMENTS, refuse, require
 from convflow.ops.facts import size_from, static
 from convflow.ops.sources import iota, size_tensor
 
@@ -46,7 +47,7 @@ def gather(data: Value, indices: Value, axis: Value | None = None, *, batch_dims
 
 def _by_tuples(data: Value, indices: Value, node: TfNode) -> tuple[Value, indexing.Addressing, Shape]:
     """Tuples of no positions address the whole of the data, which then gets a new first axis."""
-    if node.attributes.get("bad_indices_policy", "") not in ("", "DEFAULT", "ERROR"):
+    if node.setting("bad_indices_policy", "") not in ("", "DEFAULT", "ERROR"):
         raise refuse("only the bad_indices_policy ERROR is supported", kind=UnsupportedError)
     require_rank(indices, 1)
     if static(indices.shape[-1], "the length of an index tuple") == 0:
@@ -149,6 +150,7 @@ def count_of_labels(labels: Value) -> sizes.Dim:
 @tf_op("DynamicPartition")
 def partition(data: Value, labels: Value, *, num_partitions: int) -> list[Value]:
     rows, labels = as_rows(data, labels)
+    count_of_pieces(num_partitions, "num_partitions")
     parts = [arranging.compress(rows, ew.equal(labels, label), 0) for label in range(num_partitions)]
     complete = sizes.equal(sizes.total(part.shape[0] for part in parts), rows.shape[0])
     require(complete, f"each partition's number must lie in [0, {num_partitions})")
@@ -162,7 +164,7 @@ def stitch(*operands: Value) -> Value:
         raise refuse("it needs as many tensors of indices as of data", kind=ModelError)
     pairs = [as_rows(data, labels) for labels, data in zip(operands[:count], operands[count:], strict=True)]
     rows, labels = (joining.concat(pieces, 0) for pieces in zip(*pairs, strict=True))
-    if labels.constant is not None and rows.known is not None:
+    if labels.constant is not None and rows.known is not None and labels.constant.max(initial=0) < SMALL_ELEMENTS:
         return _stitch_sizes(rows, labels.constant.tolist())
     return scatter_rows(ew.full([count_of_labels(labels), *rows.shape[1:]], 0, rows.dtype), labels, rows)
 

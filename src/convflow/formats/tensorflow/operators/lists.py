@@ -1,10 +1,9 @@
 """TensorArray and TensorList. An array's content travels with its flow, which every write hands on."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from convflow.errors import InputError, UnsupportedError
-from convflow.formats.tensorflow.registry import tf_op
+from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, DType
 from convflow.ir.graph import Value
@@ -66,7 +65,8 @@ def _versions(name: str) -> tuple[str, str]:
     return f"TensorArray{name}V2", f"TensorArray{name}V3"
 
 
-@tf_op(*_versions(""))
+@tf_op("TensorArrayV2")
+@tf_op("TensorArrayV3", outputs="handle flow")
 def array(
     size: Value,
     *,
@@ -88,7 +88,7 @@ def write(handle: Value, index: Value, value: Value, flow: Value) -> Value:
 
 
 @tf_op(*_versions("Read"))
-def read(handle: Value, index: Value, flow: Value, *, node: Any) -> Value:
+def read(handle: Value, index: Value, flow: Value, *, node: TfNode) -> Value:
     found, place = _array(handle, flow), size_from(index)
     if found.kind.clears and current().shared.setdefault(("read", handle, place), node) is not node:
         raise refuse(f"place {place} was cleared by another read; set clear_after_read to false", kind=InputError)
@@ -105,7 +105,7 @@ def gather(handle: Value, indices: Value, flow: Value, *, element_shape: Declare
     return _readable(_array(handle, flow), element_shape).gathered(indices).stacked()
 
 
-@tf_op(*_versions("Concat"))
+@tf_op(*_versions("Concat"), outputs="value lengths")
 def concat(handle: Value, flow: Value, *, element_shape_except0: Declared = None) -> Sequence[Value]:
     shape = None if element_shape_except0 is None else [-1, *element_shape_except0]
     return _readable(_array(handle, flow), shape).concatenated()
@@ -177,7 +177,7 @@ def push_back(handle: Value, tensor: Value) -> Value:
     return _list(handle).written(_list(handle).length, tensor, grows=True)
 
 
-@tf_op("TensorListPopBack")
+@tf_op("TensorListPopBack", outputs="output_handle tensor")
 def pop_back(handle: Value, element_shape: Value) -> Sequence[Value]:
     found = _list(handle)
     require(sizes.at_least(found.length, 1), "the list is empty")
@@ -208,7 +208,7 @@ def stack(handle: Value, element_shape: Value | None = None, *, num_elements: in
     return views.narrow(found.stacked(), 0, 0, num_elements)
 
 
-@tf_op("TensorListConcat", "TensorListConcatV2")
+@tf_op("TensorListConcat", "TensorListConcatV2", outputs="tensor lengths")
 def concat_items(handle: Value, element_shape: Value | None = None, leading: Value | None = None) -> Sequence[Value]:
     return _readable(_list(handle), _declared(element_shape)).concatenated()
 

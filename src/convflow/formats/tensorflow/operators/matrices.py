@@ -28,7 +28,7 @@ class _Band:
     @staticmethod
     def of(k: Value | None, node: TfNode) -> "_Band":
         ends = [0] if k is None else static_ints(k, "the choice of diagonals")
-        align = node.attributes.get("align", "RIGHT_LEFT") if node.op_type.endswith("V3") else "LEFT_LEFT"
+        align = node.setting("align", "RIGHT_LEFT") if node.op_type.endswith("V3") else "LEFT_LEFT"
         if len(ends) not in (1, 2) or ends[0] > ends[-1] or not {*align.split("_", 1)} <= {"LEFT", "RIGHT"}:
             raise refuse(f"the diagonals {ends} with the alignment {align!r} make no band", kind=ModelError)
         return _Band(ends[0], ends[-1], align)

@@ -9,8 +9,11 @@ from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import normalization
 
+_OUTPUTS = "y batch_mean batch_variance reserve_space_1 reserve_space_2"
 
-@tf_op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+
+@tf_op("FusedBatchNorm", "FusedBatchNormV2", outputs=_OUTPUTS)
+@tf_op("FusedBatchNormV3", outputs=f"{_OUTPUTS} reserve_space_3")
 def batch_norm(
     x: Value,
     scale: Value,

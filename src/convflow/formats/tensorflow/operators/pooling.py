@@ -54,7 +54,7 @@ def max_pool_by_tensors(x: Value, ksize: Value, strides: Value, *, padding: str,
     return apply("MaxPool", x, ksize=taps, strides=steps, padding=padding, data_format=data_format)
 
 
-@tf_op("MaxPoolWithArgmax")
+@tf_op("MaxPoolWithArgmax", outputs="output argmax")
 def max_pool_with_indices(
     x: Value, *, ksize: Ints, strides: Ints, padding: str, targmax: DType = INT64, include_batch_in_index: bool = False
 ) -> Sequence[Value]:

@@ -122,7 +122,7 @@ def quantize_and_dequantize(
     return ew.cast(ew.divide(clip(level, least, most) if is_given else level, scale), x.dtype)
 
 
-@tf_op("QuantizeV2")
+@tf_op("QuantizeV2", outputs="output output_min output_max")
 def quantize(
     x: Value,
     given_low: Value,

@@ -33,7 +33,7 @@ def _entries(vector: Value, count: int, what: str) -> list[Value]:
 
 def _of_node(node: TfNode, shape: Shape) -> Philox:
     """The run's seed and the trips of enclosing loops stand for the state that TensorFlow keeps."""
-    first, second = (node.attributes.get(name, 0) for name in ("seed", "seed2"))
+    first, second = (node.setting(name, 0) for name in ("seed", "seed2"))
     if first == second == 0:
         second = int.from_bytes(hashlib.sha256(ascii(current().origin.name).encode()).digest()[:8], "little")
     key, low = ew.bitwise_xor(ew.cast(size_tensor(SEED.size), UINT64), _unsigned(first)), _unsigned(0)
@@ -57,7 +57,8 @@ def _of_key(key: Value, counter: Value, algorithm: Value) -> Philox:
     return Philox(*_entries(key, 1, "the key"), *_entries(counter, 2, "the counter"))
 
 
-@tf_op("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
+@tf_op("StatelessRandomGetKeyCounter", outputs="key counter")
+@tf_op("StatelessRandomGetKeyCounterAlg", outputs="key counter alg")
 def key_and_counter(seed: Value) -> list[Value]:
     key, low, high = (views.expand_dims(part, [0]) for part in vars(_of_seed(seed)).values())
     return [key, joining.concat([low, high], 0), default_algorithm()]

@@ -42,13 +42,13 @@ class _LstmCell:
 
     def __call__(self, projected: Value, memory: Value, hidden: Value) -> list[Value]:
         require_shape(memory, hidden.shape, "the cell's state")
-        is_newer, given = self.node.op_type.endswith("V2"), self.node.attributes
+        is_newer, setting = self.node.op_type.endswith("V2"), self.node.setting
         gates = views.split(ew.add(matmul(hidden, self.weights), projected), 1, [hidden.shape[1]] * 4)
         sums = dict(zip("ifco" if is_newer else "icfo", gates, strict=True))
-        sums["f"] = ew.add(sums["f"], 0 if is_newer else given.get("forget_bias", 1))
+        sums["f"] = ew.add(sums["f"], 0 if is_newer else setting("forget_bias", 1.0))
 
         def gate(name: str, seen: Value) -> Value:
-            if not given.get("use_peephole"):
+            if not setting("use_peephole", False):
                 return ew.sigmoid(sums[name])
             peephole = self.peepholes["ifo".index(name)]
             require_shape(peephole, hidden.shape[1:], "the peephole")
@@ -56,13 +56,13 @@ class _LstmCell:
 
         admitted, kept, candidate = gate("i", memory), gate("f", memory), ew.tanh(sums["c"])
         memory = ew.add(ew.multiply(admitted, candidate), ew.multiply(kept, memory))
-        if (limit := given.get("cell_clip", 0 if is_newer else 3)) > 0:
+        if (limit := setting("cell_clip", 0.0 if is_newer else 3.0)) > 0:
             memory = clip(memory, -limit, limit)
         shown, squashed = gate("o", memory), ew.tanh(memory)
         return [admitted, memory, kept, shown, candidate, squashed, ew.multiply(shown, squashed)]
 
 
-@tf_op("LSTMBlockCell")
+@tf_op("LSTMBlockCell", outputs="i cs f o ci co h")
 def lstm_cell(
     x: Value, memory: Value, hidden: Value, w: Value, wci: Value, wcf: Value, wco: Value, bias: Value, *, node: TfNode
 ) -> Sequence[Value]:
@@ -71,7 +71,7 @@ def lstm_cell(
     return _LstmCell(weights, (wci, wcf, wco), node)(projected, memory, hidden)
 
 
-@tf_op("BlockLSTM", "BlockLSTMV2")
+@tf_op("BlockLSTM", "BlockLSTMV2", outputs="i cs f o ci co h")
 def lstm(
     length: Value,
     x: Value,
@@ -101,7 +101,7 @@ def lstm(
     return [pad(result, [(0, x.shape[0] - steps), (0, 0), (0, 0)]) for result in stacked]
 
 
-@tf_op("GRUBlockCell")
+@tf_op("GRUBlockCell", outputs="r u c h")
 def gru_cell(x: Value, hidden: Value, w_gates: Value, w_new: Value, b_gates: Value, b_new: Value) -> Sequence[Value]:
     require_rank(x, 2)
     projected, weights = _projected(x, hidden, w_gates, b_gates, 2)
@@ -111,7 +111,7 @@ def gru_cell(x: Value, hidden: Value, w_gates: Value, w_new: Value, b_gates: Val
     return reset, update, candidate, ew.add(ew.multiply(update, ew.subtract(hidden, candidate)), candidate)
 
 
-@tf_op("CTCGreedyDecoder")
+@tf_op("CTCGreedyDecoder", outputs="decoded_indices decoded_values decoded_shape log_probability")
 def decode_greedily(
     logits: Value, lengths: Value, *, merge_repeated: bool = False, blank_index: int = -1
 ) -> Sequence[Value]:

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from convflow.errors import ModelError, UnsupportedError
 from convflow.formats.tensorflow.flow import Truth
-from convflow.formats.tensorflow.operands import as_tensor, axis_of, pairs_of, require_rank, scalar, sizes_of
+from convflow.formats.tensorflow.operands import (
+    as_tensor,
+    axis_of,
+    count_of_pieces,
+    pairs_of,
+    require_rank,
+    scalar,
+    sizes_of,
+)
 from convflow.formats.tensorflow.registry import tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, DType
@@ -111,7 +119,7 @@ def broadcast_shapes(a: Value, b: Value) -> Value:
     return as_tensor(views.broadcast_shapes(*(views.require_shape(sizes_of(x)) for x in (a, b))), a.dtype)
 
 
-@tf_op("BroadcastGradientArgs")
+@tf_op("BroadcastGradientArgs", outputs="r0 r1")
 def broadcast_axes(a: Value, b: Value) -> list[Value]:
     """For each of two shapes, the axes along which it has size 1 or is absent; none if the shapes are the same."""
     given = [sizes_of(a), sizes_of(b)]
@@ -133,7 +141,7 @@ def pack(first: Value, *rest: Value, axis: int = 0) -> Value:
 def unpack(x: Value, *, num: int, axis: int = 0) -> list[Value]:
     axis = normalize_axis(axis, x.rank)
     require(sizes.equal(x.shape[axis], num), f"axis {axis} of ", x, f" must have size {num}")
-    return [views.select_index(x, axis, index) for index in range(num)]
+    return [views.select_index(x, axis, index) for index in range(count_of_pieces(num, "num"))]
 
 
 @tf_op("Concat")
@@ -161,7 +169,7 @@ def concat_offsets(axis: Value, first: Value, *rest: Value) -> list[Value]:
 
 @tf_op("Split")
 def split_evenly(axis: Value, x: Value, *, num_split: int) -> list[Value]:
-    if num_split < 1:
+    if count_of_pieces(num_split, "num_split") < 1:
         raise refuse(f"num_split must be positive, but is {num_split}", kind=ModelError)
     along = axis_of(axis, x.rank)
     return views.split(x, along, [x.shape[along] // num_split] * num_split)

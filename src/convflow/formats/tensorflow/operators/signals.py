@@ -79,7 +79,7 @@ def inverse_real_transform(z: Value, fft_length: Value, *, node: TfNode) -> Valu
     return views.squeeze(x, [-1])
 
 
-@tf_op("DecodeWav")
+@tf_op("DecodeWav", outputs="audio sample_rate")
 def decode_wav(contents: Value, *, desired_channels: int = -1, desired_samples: int = -1) -> Sequence[Value]:
     wanted = {"samples": desired_samples, "channels": desired_channels}
     shape = [name if count < 0 else count for name, count in wanted.items()]

@@ -1,7 +1,5 @@
 """Slices, and writing into them."""
 
-from typing import Any
-
 from convflow.errors import ModelError
 from convflow.formats.tensorflow.operands import require_shape, sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
@@ -39,12 +37,13 @@ def _limit(position: Dim, is_masked: int) -> Dim | None:
     return position << 32 if isinstance(position, int) and _INT32_MAX <= abs(position) <= 2**31 else position
 
 
-def strided_view(x: Value, begin: Value, end: Value, strides: Value, attributes: dict[str, Any]) -> Value:
+def _strided_view(x: Value, begin: Value, end: Value, strides: Value, node: TfNode) -> Value:
     """Entry i of the three vectors, with bit i of each mask, is item i of a NumPy subscript."""
     starts, stops, steps = map(sizes_of, (begin, end, strides))
     if not len(starts) == len(stops) == len(steps):
         raise refuse("its begin, end and strides differ in length: ", begin, ", ", end, " and ", strides)
-    bits = [[attributes.get(mask, 0) >> item & 1 for mask in _MASKS] for item in range(len(steps))]
+    masks = [node.setting(name, 0) for name in _MASKS]
+    bits = [[mask >> item & 1 for mask in masks] for item in range(len(steps))]
     if sum(is_ellipsis for _, _, is_ellipsis, _, _ in bits) > 1:
         raise refuse("a slice may have only one ellipsis", kind=ModelError)
     skipped = x.rank - sum(not (is_ellipsis or is_new) for _, _, is_ellipsis, is_new, _ in bits)
@@ -67,12 +66,12 @@ def strided_view(x: Value, begin: Value, end: Value, strides: Value, attributes:
 
 @tf_op("StridedSlice")
 def strided_slice(x: Value, begin: Value, end: Value, strides: Value, *, node: TfNode) -> Value:
-    return strided_view(x, begin, end, strides, node.attributes)
+    return _strided_view(x, begin, end, strides, node)
 
 
 @tf_op("TensorStridedSliceUpdate")
 def update_slice(x: Value, begin: Value, end: Value, strides: Value, update: Value, *, node: TfNode) -> Value:
-    places = strided_view(iota(x.shape), begin, end, strides, node.attributes)
+    places = _strided_view(iota(x.shape), begin, end, strides, node)
     if node.op_type == "StridedSliceGrad":
         require_shape(update, places.shape, "the gradient")
     flat = views.reshape(x, [sizes.product(x.shape)])

@@ -20,7 +20,7 @@ def _require_rank_of(rank: int, *values: Value) -> None:
             raise refuse(f"expected a tensor of rank {rank}, but got ", x)
 
 
-@tf_op("TopK", "TopKV2")
+@tf_op("TopK", "TopKV2", outputs="values indices")
 def top_k(x: Value, count: Value | None = None, *, k: int = 1, index_type: DType = INT32) -> list[Value]:
     values, indices = sorting.top_k(x, k if count is None else size_from(count))
     return [values, ew.cast(indices, index_type)]
@@ -68,7 +68,8 @@ def search_sorted(rows: Value, values: Value, *, node: TfNode, out_type: DType =
     return ew.cast(counts[0], out_type)
 
 
-@tf_op("Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2")
+@tf_op("Unique", "UniqueV2", outputs="y idx")
+@tf_op("UniqueWithCounts", "UniqueWithCountsV2", outputs="y idx count")
 def unique(x: Value, axis: Value | None = None, *, out_idx: DType = INT32) -> list[Value]:
     require_rank(x, 1)
     along = None if axis is None or 0 in axis.shape else axis_of(axis, x.rank)
@@ -78,7 +79,7 @@ def unique(x: Value, axis: Value | None = None, *, out_idx: DType = INT32) -> li
     return [values, ew.cast(inverse, out_idx), ew.cast(counts, out_idx)]
 
 
-@tf_op("ListDiff")
+@tf_op("ListDiff", outputs="out idx")
 def difference(x: Value, removed: Value, *, out_idx: DType = INT32) -> list[Value]:
     _require_rank_of(1, x, removed)
     is_removed = reductions.reduce("maximum", ew.equal(views.expand_dims(x, [1]), removed), [1], keep=False)
