@@ -230,6 +230,9 @@ def test_a_meta_graph_finds_its_checkpoint(saved):
         cf.load(folder / "variables.index")
     (folder / "checkpoint").write_text('model_checkpoint_path: "C:\\\\runs\\\\variables"\n')
     assert run(other, {"x": [[2]]}) == {"y": [[3]]}
+    edited = '\ufeffmodel_checkpoint_path: "variables"\rall_model_checkpoint_paths: "runs/older"\r'
+    (folder / "checkpoint").write_bytes(edited.encode())
+    assert run(other, {"x": [[2]]}) == {"y": [[3]]}
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from convflow.ir.graph import SourceGraph
 _KIND_OF_FIELD = {"saved_model_schema_version": "SavedModel", "meta_graphs": "SavedModel"} | dict.fromkeys(
     ("meta_info_def", "graph_def"), "MetaGraph"
 )
-_LATEST = re.compile(rb'^[ \t]*model_checkpoint_path:\s*"(?:.*[/\\])?([^/\\"]+)"', re.MULTILINE)
+_LATEST = re.compile(rb'(?:^|\r|\xef\xbb\xbf)[ \t]*model_checkpoint_path:\s*"(?:[^"]*[/\\])?([^/\\"]+)"', re.MULTILINE)
 
 
 def read_model(data: bytes, file_name: str | None, read: ReadFile, signature: str | None) -> SourceGraph:
