@@ -17,6 +17,8 @@ from support import piper
 from support.command import cli as cli
 from support.models import assert_same, graph, model, node, normal, session
 
+from convflow.formats.arrays import write_npy
+
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 
@@ -228,6 +230,12 @@ def test_mistakes_get_status_2_and_leave_no_file(cli, tmp_path, line, message):
     result = cli(line, status=2)
     assert message in result.err.splitlines()[-1]
     assert (result.out, set(tmp_path.iterdir())) == ("", before)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no device that is always full")
+def test_a_full_disk_is_named():
+    with open("/dev/full", "wb", buffering=0) as full, pytest.raises(OSError, match="No space left"):
+        write_npy(full, normal(3))
 
 
 def test_the_process_prints_one_line_and_no_traceback(tmp_path):

@@ -3,9 +3,8 @@
 import io
 import re
 import sys
-import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -17,15 +16,16 @@ from convflow.cli.destinations import Destination, Summary, extended
 from convflow.cli.job import Job, Texts, info_named, named_values, names_in
 from convflow.cli.layouts import layouts_for
 from convflow.cli.reading import Reading, as_path, is_pipe, kind_of
-from convflow.errors import InputError, LimitError
+from convflow.errors import InputError
 from convflow.formats.audio import MAX_CHANNELS, AudioFile
 from convflow.formats.raw_audio import AudioPipe
 from convflow.frontend.options import check_options
 from convflow.frontend.program import Program
-from convflow.frontend.stream_base import Stream, StreamRequest
-from convflow.frontend.streams import open_stream
+from convflow.frontend.streaming.base import Stream, StreamRequest
+from convflow.frontend.streaming.opening import open_stream
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import TensorInfo
+from convflow.stopping import Timeout, pause
 
 _BLOCK_FRAMES = 16384
 
@@ -146,19 +146,23 @@ def _through_stream(
     timeout: float | None,
 ) -> list[Summary]:
     paced = sorted(sources.values(), key=lambda source: isinstance(source.audio, AudioFile))
-    start = time.monotonic()
+    clock = nullcontext() if timeout is None else Timeout(timeout)  # waiting for a pipe does not count
+
+    def pushed(blocks: Mapping[str, Array] | None) -> dict[str, Array]:
+        """None is the end."""
+        with clock:
+            pause()
+            return stream.flush() if blocks is None else stream.push(blocks)
 
     def pieces() -> Generator[dict[str, Array]]:
         with progress_bar("streaming", paced[0].audio.frames) as advance:
-            yield stream.push(first)
+            yield pushed(first)
             counted = 0
             for blocks in _blocks(paced):
-                yield stream.push(blocks)
+                yield pushed(blocks)
                 advance(paced[0].done - counted)
                 counted = paced[0].done
-                if timeout is not None and time.monotonic() - start > timeout:
-                    raise LimitError(f"the run took longer than its timeout of {timeout} seconds")
-            yield stream.flush()
+            yield pushed(None)
 
     to.require_room_for(stream.outputs)
     return _written(pieces(), stream, to, to.sample_rate(job.audio_rates))

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from tokenize import TokenError
+from types import SimpleNamespace
 from typing import IO, Any, BinaryIO
 
 import numpy as np
@@ -51,7 +52,9 @@ def storable(array: Array) -> Array:
 
 
 def write_npy(file: IO[bytes], array: Array) -> None:
-    np.lib.format.write_array(file, storable(array), allow_pickle=False)
+    # Given a real file, NumPy writes through C's stdio, and loses the cause of a failure such as a full disk.
+    plain: Any = SimpleNamespace(write=file.write)
+    np.lib.format.write_array(plain, storable(array), allow_pickle=False)
 
 
 def write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:

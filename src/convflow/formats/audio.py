@@ -131,7 +131,8 @@ class WavWriter(Quantizer):
                 self._sound = soundfile.SoundFile(self._file.fileno(), "w", *form, format="WAV", closefd=False)
             self._sound.write(self.quantized(frames))
         except (soundfile.SoundFileError, AssertionError) as error:  # soundfile asserts that all was written
-            raise OSError(getattr(error, "error_string", "the disk may be full")) from None
+            reason = getattr(error, "error_string", "a short write").rstrip(".")
+            raise OSError(f"{reason} (the disk may be full)") from None
 
     def close(self) -> None:
         if self._sound is not None:
