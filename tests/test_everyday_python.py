@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import convflow as cf
+import convflow.onnxruntime as ort
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 ROW = np.float32([1, 2, 3])
@@ -114,3 +115,15 @@ def test_the_copy_of_a_grid_works_on_its_own_arrays(duplicate):
 def test_arguments_that_mean_nothing_are_accepted():
     assert_same(cf.pad(ROW, (1, 1), "reflect", 0), np.pad(ROW, 1, "reflect"))
     assert_same(cf.roll(ROW, (), ()), ROW)
+
+
+def test_a_saved_graph_under_short_names_and_in_a_session(tmp_path):
+    with cf.Graph() as graph:
+        cf.negative(cf.placeholder("float32", [3], name="x"), name="y")
+    cf.save(graph, tmp_path / "model.onnx")
+    assert_same(cf.load(tmp_path / "model.onnx").as_function("y")({}, {"x": ROW})["y"], -ROW)
+
+    with pytest.raises(cf.InputError, match="providers="):
+        ort.InferenceSession(tmp_path / "model.onnx", ["CPUExecutionProvider"])
+    with pytest.raises(cf.InputError, match="input_feed must be a dict"):
+        ort.InferenceSession(tmp_path / "model.onnx").run(None, [ROW])

@@ -15,7 +15,7 @@ from convflow.runtime import cache
 
 _MAX_PROGRAMS = 512
 
-programs: dict[Hashable, Any] = {}
+programs: dict[Hashable, Any] = {}  # the oldest goes first, so that a call needs neither a lock nor bookkeeping
 _threads: int | None = None
 
 
@@ -27,6 +27,7 @@ def use_threads(count: int | None) -> None:
 
 
 def dense(array: Array) -> Array:
+    """As kernels read it: row-major and aligned."""
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
 

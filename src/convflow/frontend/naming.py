@@ -33,13 +33,17 @@ def tensor_names(tensors: Tensors | None, graph: Graph, argument: str) -> list[s
     return list(dict.fromkeys(tensor_name(tensor, graph, argument) for tensor in listed))
 
 
+def output_names(outputs: Tensors | None, graph: Graph) -> list[str] | None:
+    names = tensor_names(outputs, graph, "outputs")
+    if names == []:
+        raise InputError("outputs is empty; name at least one tensor, or leave it out")
+    return names
+
+
 def checked_request(
     function: str, graph: Graph, inputs: Tensors | None, outputs: Tensors | None, options: Options
 ) -> Request:
     """From the arguments of a public function."""
     if not isinstance(graph, Graph):
         raise InputError(f"{function} takes a Graph, not {type(graph).__name__}; open a model with cf.load first")
-    output_names = tensor_names(outputs, graph, "outputs")
-    if output_names == []:
-        raise InputError("outputs is empty; name at least one tensor, or leave it out")
-    return Request(graph, tensor_names(inputs, graph, "inputs"), output_names, options)
+    return Request(graph, tensor_names(inputs, graph, "inputs"), output_names(outputs, graph), options)

@@ -1,22 +1,20 @@
 """The programs of functions that are traced on every call: a graph that has been seen is not compiled again."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 from convflow.frontend.calls import Call, Constant
 from convflow.frontend.graph import Graph
 from convflow.frontend.program import Program, compile
+from convflow.frontend.recent import Recent
 from convflow.ir.graph import Op, Region
-from convflow.locks import new_lock
 from convflow.ops.backward.request import Differentiate
 from convflow.ops.dataflow import Structured, Variable
 from convflow.target import current_target
 
 _MAX_PROGRAMS = 32
 
-_programs: OrderedDict[Hashable, Program] = OrderedDict()
-_lock = new_lock()
+_programs = Recent[Program](_MAX_PROGRAMS)
 
 
 def _op_key(op: Op) -> Hashable:
@@ -44,12 +42,4 @@ def compile_once(graph: Graph, outputs: Sequence[str]) -> Program:
     source = graph._source
     inputs = tuple(source.declared[value] for value in source.region.inputs)
     key = _region_key(source.region), inputs, tuple(outputs), current_target()
-    with _lock:
-        program = _programs.get(key)
-    program = program or compile(graph, outputs)
-    with _lock:
-        _programs[key] = program
-        _programs.move_to_end(key)
-        if len(_programs) > _MAX_PROGRAMS:
-            _programs.popitem(last=False)
-    return program
+    return _programs.get(key) or _programs.add(key, compile(graph, outputs))

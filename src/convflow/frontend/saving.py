@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 from convflow.errors import Error, InputError, UnsupportedError
 from convflow.frontend.feeds import feed
 from convflow.frontend.graph import Graph
-from convflow.frontend.naming import Tensors, tensor_names
+from convflow.frontend.naming import Tensors, output_names
+from convflow.frontend.paths import checked_path, writing_to
 from convflow.frontend.program import compile
 from convflow.ir.dtypes import BOOL, FLOAT32, STRING, Array
 from convflow.ir.graph import Region, TensorInfo, Value
@@ -27,18 +28,14 @@ if TYPE_CHECKING:
 
 _LIKELY_RANKS = (0, 2, 3, 4, 1, 5)  # a setting, or else a batch of something
 _MAX_TRIALS = 64
+_MAX_CANDIDATES = 1 << 16  # combinations of ranks, of which the likeliest are tried
 
 
 def save(graph: Graph, path: str | os.PathLike[str], outputs: Tensors | None = None) -> None:
     """Write what `outputs` need (by default the graph's own) as an ONNX file. It replaces `path` once it is whole."""
     if not isinstance(graph, Graph):
         raise InputError(f"cf.save takes a Graph, not {type(graph).__name__}; pass the graph and then the path")
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path must be the name of a file, not {type(path).__name__}")
-    names = tensor_names(outputs, graph, "outputs")
-    if names == []:
-        raise InputError("outputs is empty; name at least one tensor, or leave it out")
-    save_cut(graph, Path(path), names)
+    save_cut(graph, checked_path(path, "pass the graph and then the path"), output_names(outputs, graph))
 
 
 def save_cut(
@@ -53,13 +50,11 @@ def save_cut(
     from convflow.formats.onnx.writing.protos import write_model
 
     names = outputs or list(dict.fromkeys(value.name for value in graph._source.region.outputs))
-    model = None if graph._onnx_file is None or inputs or declared else _excerpt(graph, names)
+    model = None if graph._onnx_file is None or inputs or declared else _pruned_file(graph, names)
     if model is None:
         model = _with_defaults(graph, names, inputs or [], declared, pinned or {})
-    try:
+    with writing_to(path):
         write_model(model, path)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}; choose another path") from None
 
 
 def _cut(graph: Graph, outputs: list[str], inputs: Sequence[str] | None = None) -> "Cut":
@@ -89,7 +84,7 @@ def _with_ranks_found(cut: "Cut", facts: Facts) -> Region:
     """TensorFlow's placeholders often have no rank, which ONNX's inputs need. Each gets the first that fits."""
     given, failures = cut.inputs, Counter[tuple[type[Error], str]]()
     unranked = [info.name for info in given if info.shape is None and not info.container]
-    trials = itertools.islice(itertools.product(range(len(_LIKELY_RANKS)), repeat=len(unranked)), 1 << 16)
+    trials = itertools.islice(itertools.product(range(len(_LIKELY_RANKS)), repeat=len(unranked)), _MAX_CANDIDATES)
     for trial in sorted(trials, key=sum)[:_MAX_TRIALS]:
         ranks = {name: _LIKELY_RANKS[place] for name, place in zip(unranked, trial, strict=True)}
         cut.inputs = [_completed(info, ranks.get(info.name)) for info in given]
@@ -159,6 +154,7 @@ def _translated(
     declared: Sequence[TensorInfo],
     pinned: Mapping[str, Array],
 ) -> "onnx.ModelProto":
+    """The graph's typed primitives as ONNX's operators, with variables and `pinned` inputs as constants."""
     from convflow.formats.onnx.writing.regions import model_of
     from convflow.frontend.pipeline import lock
 
@@ -190,7 +186,8 @@ def _narrowed(info: TensorInfo, value: Value) -> TensorInfo:
     return replace(info, shape=tuple(found if isinstance(found, int) else size for found, size in pairs))
 
 
-def _excerpt(graph: Graph, names: list[str]) -> "onnx.ModelProto | None":
+def _pruned_file(graph: Graph, names: list[str]) -> "onnx.ModelProto | None":
+    """A loaded ONNX model's own nodes, without those that these outputs do not need."""
     from convflow.formats.onnx.writing.excerpt import excerpt
 
     def describe(name: str) -> "onnx.ValueInfoProto | None":

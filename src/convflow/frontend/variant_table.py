@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from convflow.frontend.recent import Recent
 from convflow.frontend.request import Request
 from convflow.ir.dtypes import Array, dtype_named
 from convflow.ir.executable import Executable
@@ -51,8 +52,8 @@ class VariantTable(ABC):
 
     def __init__(self, request: Request, kind: object) -> None:
         self.request, self._kind = request, kind
-        self._recent: dict[Answers, Variant] = {}
-        self._lock, self._finding = new_lock(), new_lock()
+        self._recent = Recent[Variant](_MAX_VARIANTS)
+        self._finding = new_lock()
         self.variables: list[VariableState] = []
         self.root = self._find(())
 
@@ -69,24 +70,13 @@ class VariantTable(ABC):
         while variant.questions:
             by_name = {info.name: array for info, array in zip(variant.inputs, arrays, strict=True)}
             answers += tuple((fact, fact.read(by_name[fact.input])) for fact in variant.questions)
-            variant = self._known(answers) or self._added(answers)
+            variant = self._recent.get(answers) or self._added(answers)
         return variant
-
-    def _known(self, answers: Answers) -> Variant | None:
-        with self._lock:
-            if variant := self._recent.pop(answers, None):
-                self._recent[answers] = variant
-            return variant
 
     def _added(self, answers: Answers) -> Variant:
         """Runs of the variants that are at hand go on meanwhile."""
         with Holding(self._finding):
-            variant = self._known(answers) or self._find(answers)
-            with self._lock:
-                self._recent[answers] = variant
-                if len(self._recent) > _MAX_VARIANTS:
-                    del self._recent[next(iter(self._recent))]
-        return variant
+            return self._recent.get(answers) or self._recent.add(answers, self._find(answers))
 
     def _find(self, answers: Answers) -> Variant:
         header, blobs = self.request.cached(partial(self._new_entry, answers), self._kind, answers)

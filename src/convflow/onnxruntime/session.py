@@ -36,6 +36,10 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        if sess_options is not None and not hasattr(sess_options, "intra_op_num_threads"):
+            raise InvalidArgument(
+                f"sess_options must be SessionOptions, not {type(sess_options).__name__}; name providers=[...]"
+            )
         self._gpu = choose_gpu(providers, provider_options)
         self._sess_options = options = sess_options or SessionOptions()
         model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
@@ -92,6 +96,11 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs named, or all of them for None."""
         program = self._program
+        if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
+            raise InvalidArgument(
+                f"input_feed must be a dict from name to array, not {type(input_feed).__name__}; "
+                "call run(None, {name: array})"
+            )
         if run_options is not None or self._replacements or not self._input_names.issuperset(input_feed):
             program = self._choose_program(output_names, input_feed, run_options)
             input_feed = {**self._replacements, **input_feed}

@@ -77,11 +77,10 @@ def _state(array: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _runner_for(outline: Outline, options: Options) -> Runner:
-    key = cache.key_of("grid", outline, options.code)
-    entry = cache.read(key)
-    if entry is None:
+    def compile_entry() -> cache.Entry:
         from convflow.frontend.grids.building import compile_outline
 
-        entry = cache.pack(compile_outline(outline, options.code))
-        cache.write(key, *entry)
+        return cache.pack(compile_outline(outline, options.code))
+
+    entry = cache.read_or_make(cache.key_of("grid", outline, options.code), compile_entry)
     return Runner(cache.unpack(*entry), options.threads)

@@ -1,34 +1,31 @@
 """`cf.save_checkpoint` and `cf.load_checkpoint`."""
 
 import os
-from pathlib import Path
 from typing import Any
 
-from convflow.errors import InputError, ModelError, ModelNotFoundError, UnsupportedError
+from convflow.errors import ModelError, ModelNotFoundError, UnsupportedError
 from convflow.files import atomic_write
 from convflow.frontend.feeds import as_array
+from convflow.frontend.paths import checked_path, writing_to
 
 
 def save_checkpoint(tree: Any, path: str | os.PathLike[str]) -> None:
     """Write dicts, lists and tuples of arrays as a safetensors file. It replaces `path` once it is whole."""
     from convflow.formats.checkpoints import encode
 
-    target = _path(path, "pass the tree and then the path")
+    target = checked_path(path, "pass the tree and then the path")
     data = encode(tree, as_array)
-    try:
-        with atomic_write(target) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave neither the old checkpoint nor the new
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}; choose another path") from None
+    with writing_to(target), atomic_write(target) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave neither the old checkpoint nor the new
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Any:
     """The tree that was saved. Any other safetensors file gives a dict from name to array."""
     from convflow.formats.checkpoints import decode
 
-    source = _path(path, "give the checkpoint's file")
+    source = checked_path(path, "give the checkpoint's file")
     try:
         data = source.read_bytes()
     except FileNotFoundError:
@@ -39,9 +36,3 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
         return decode(data)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"cannot load {path}: {error}") from None
-
-
-def _path(path: object, remedy: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path must be the name of a file, not {type(path).__name__}; {remedy}")
-    return Path(path)

@@ -1,6 +1,5 @@
 """`graph.with_weights` and `graph.as_function`."""
 
-import difflib
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from convflow.errors import InputError
+from convflow.errors import InputError, did_you_mean
 from convflow.frontend.calls import as_output, scope_for
 from convflow.frontend.extents import Extent
 from convflow.frontend.feeds import feed
 from convflow.frontend.graph import Graph, is_building
-from convflow.frontend.naming import Tensors, tensor_names
+from convflow.frontend.naming import Tensors, output_names, tensor_names
 from convflow.frontend.outputs import Output, Symbolic
 from convflow.frontend.switching import output_like
 from convflow.frontend.tracing import jit
@@ -66,8 +65,7 @@ def _by_name(weights: Any, known: Mapping[str, Weight]) -> dict[str, Any]:
     for key, data in weights.items():
         name = key if key in known else str(key).removesuffix(":0")
         if name not in known:
-            near = " or ".join(map(repr, difflib.get_close_matches(name, known, n=3)))
-            hint = f"did you mean {near}?" if near else "graph.weights lists them"
+            hint = did_you_mean(name, known, "graph.weights lists them")
             raise InputError(f"the graph has no weight named {key!r}; {hint}")
         if name in found:
             raise InputError(f"the weight {name!r} is given twice, under two of its names; drop one")
@@ -119,9 +117,7 @@ class ModelFunction:
     """`f(weights, inputs)`: a dict of the outputs by name. It computes on arrays, and adds to a graph being built."""
 
     def __init__(self, graph: Graph, outputs: Tensors | None) -> None:
-        names = tensor_names(outputs, graph, "outputs")
-        if names == []:
-            raise InputError("outputs is empty; name at least one tensor, or leave it out")
+        names = output_names(outputs, graph)
         self._graph, self._source, self._weights = graph, graph._source, graph._weights
         own = {value.name: value for value in self._source.region.outputs}
         self._outputs = own if names is None else {name: graph._tensor(name) for name in names}
