@@ -1,6 +1,8 @@
 """The stated limits, and that work grows only linearly below them."""
 
+import sys
 import tracemalloc
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -8,9 +10,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from support.chains import LINKS, X, calls_in, onnx_chain, tensorflow_chain
+from support.chains import LINKS, X, calls_in, onnx_chain, own_constant, tensorflow_chain
 from support.models import graph, ints, model, node, run
 from support.tensorflow import GraphDef
+from support.tensorflow_flow import counted
 
 import convflow as cf
 from convflow import limits
@@ -87,6 +90,50 @@ def test_branches_that_nest(make):
         assert_refused_quickly(make(depth), "nest over 30 deep")
 
 
+def tensorflow_frames(depth):
+    proto = GraphDef()
+    x = proto.placeholder("x", shape=[])
+    for level in range(depth):
+        x = proto.add("Enter", x, frame_name=f"f{level}")
+    for _ in range(depth):
+        x = proto.add("Exit", x)
+    proto.add("Neg", x)
+    return proto.bytes()
+
+
+def test_frames_that_nest():
+    assert run(tensorflow_frames(limits.MAX_NESTING), ONE) == [-1]
+    for depth in (limits.MAX_NESTING + 1, 300):
+        assert_refused_quickly(tensorflow_frames(depth), "loops nest over 30 deep")
+
+
+def tensorflow_switches(depth):
+    """Each passes on the magnitude of a number other than zero."""
+    proto = GraphDef()
+    x, others = proto.placeholder("x", shape=[]), []
+    for _ in range(depth):
+        others.append(proto.add("Switch", x, proto.add("Cast", x, DstT=np.dtype(bool))))
+        x = proto.add("Abs", f"{others[-1]}:1")
+    for other in reversed(others):
+        x = proto.add("Merge", other, x)
+    proto.add("Neg", x)
+    return proto.bytes()
+
+
+def test_switches_that_nest(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SWITCH_NESTING", 5)
+    assert run(tensorflow_switches(5), ONE) == [-1]
+    with pytest.raises(cf.LimitError, match="nest over 5 deep"):
+        run(tensorflow_switches(6), ONE)
+
+
+@pytest.mark.slow
+def test_switches_that_nest_as_deeply_as_allowed():
+    assert run(tensorflow_switches(limits.MAX_SWITCH_NESTING), ONE) == [-1]
+    with pytest.raises(cf.LimitError, match="nest over 1,000 deep"):
+        run(tensorflow_switches(3 * limits.MAX_SWITCH_NESTING), ONE)
+
+
 def test_a_graph_attribute_counts_for_each_use():
     choice, call = node("If", "p"), node("Neg", "x", "y0")
     for name in ("then_branch", "else_branch"):
@@ -145,10 +192,18 @@ def test_folding_stops_at_its_limit_and_a_huge_tensor_is_refused(monkeypatch):
 
 def test_the_manual_states_the_limits():
     page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text()
-    counts = [f"| {count:,} " for count in (limits.MAX_NODES, limits.MAX_NESTING, limits.MAX_CALL_DEPTH)]
+    depths = limits.MAX_NESTING, limits.MAX_SWITCH_NESTING, limits.MAX_CALL_DEPTH
+    counts = [f"| {count:,} " for count in (limits.MAX_NODES, *depths)]
     sizes = f"{limits.MAX_UNSTORED_BYTES >> 30} GiB", f"{limits.MAX_TENSOR_BYTES >> 40} TiB"
     folded = f"{limits.MAX_FOLDED_BYTES >> 20} MiB, and {limits.FOLDED_PER_STORED_BYTE} bytes"
     assert [text for text in (*counts, *sizes, folded) if text not in page] == []
+
+
+def assert_linear(action, length):
+    """At three times the length, a function that is called quadratically often would be called ninefold."""
+    short, long = (calls_in(partial(action, count)) for count in (length, 3 * length))
+    assert long.total() < 3.6 * short.total()
+    assert [code for code, count in long.items() if count > 5 * short[code] + 3000] == []
 
 
 def run_chain(data):
@@ -158,11 +213,49 @@ def run_chain(data):
 @pytest.mark.parametrize("make", [onnx_chain, tensorflow_chain])
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "views")) for kind in LINKS])
 def test_work_is_linear_in_the_length_of_a_chain(make, kind):
-    """A function that is called quadratically often would grow ninefold."""
     run_chain(make(kind, 6))  # compiles the kernels
-    short, long = (calls_in(lambda length=length: run_chain(make(kind, length))) for length in (150, 450))
-    assert long.total() < 3.6 * short.total()
-    assert [code for code, count in long.items() if count > 5 * short[code] + 3000] == []
+    assert_linear(lambda length: run_chain(make(kind, length)), 150)
+
+
+def in_a_row(count, link):
+    proto = GraphDef()
+    x = proto.placeholder("x", shape=[])
+    for index in range(count):
+        x = link(proto, x, index)
+    proto.add("Neg", x)
+    return proto.bytes()
+
+
+def one_branch(proto, x, index):
+    sides = proto.add("Switch", x, proto.add("Cast", x, DstT=np.dtype(bool)))
+    return proto.add("Merge", proto.add("Neg", sides), proto.add("Abs", f"{sides}:1"))
+
+
+def one_loop(proto, x, index):
+    return counted(proto, f"f{index}", 2, [x], [], lambda trip, x: [proto.add("Neg", x)])[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("link", [one_branch, one_loop])
+def test_work_is_linear_in_the_number_of_branches_and_loops(link):
+    assert run(in_a_row(3, link), ONE) == [-1]
+    assert_linear(lambda count: run(in_a_row(count, link), ONE), 60)
+
+
+@pytest.mark.slow
+def test_a_long_chain_of_views_leads_into_a_convolution_and_streams():
+    turns = [
+        ("Transpose", "{}", {"perm": [1, 0, 2]}),
+        ("Unsqueeze", "{} zero", {}),
+        ("Transpose", "{}", {"perm": [1, 0, 2, 3]}),
+        ("Squeeze", "{} zero", {}),
+    ]
+    links = enumerate(turns * 400)
+    nodes = [node(op, operands.format(f"t{i}"), f"t{i + 1}", **attributes) for i, (op, operands, attributes) in links]
+    x, constants = np.float32([[[1, 2, 4, 8]]]), {"zero": ints(0), "w": np.float32([[[1, 10]]])}
+    data = model([*nodes, node("Conv", f"t{len(nodes)} w")], {"t0": x}, constants, open_axes=[2])
+    assert run(data, {"t0": x})[0].tolist() == [[[21, 42, 84]]]
+    assert cf.stream(cf.load(data), axes={"t0": 2}).push({"t0": x})["y"].tolist() == [[[21, 42, 84]]]
 
 
 def sizing_chain(op_type, operands, length, **attributes):
@@ -185,3 +278,12 @@ def test_sizes_and_indices_that_each_depend_on_the_last():
 @pytest.mark.parametrize("make", [onnx_chain, tensorflow_chain])
 def test_a_chain_of_100_000_nodes(make):
     np.testing.assert_array_equal(run_chain(make("identity", 100_000)), X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [onnx_chain, tensorflow_chain])
+def test_a_chain_of_arithmetic_that_is_deeper_than_the_stack(make):
+    expected, length = X, 3 * sys.getrecursionlimit()
+    for index in range(0, length, 3):
+        expected = np.maximum(expected + own_constant(index), 0) * own_constant(index + 2)
+    np.testing.assert_allclose(run_chain(make("arithmetic", length)), expected, rtol=1e-4)

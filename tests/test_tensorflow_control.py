@@ -162,6 +162,30 @@ def test_an_assert_in_a_loop_sees_every_trip():
         run(n=4)
 
 
+@pytest.mark.parametrize("is_nested", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_loop_that_is_only_waited_for_still_asserts(is_nested):
+    graph = flagged("p")
+
+    def count_down(i):
+        checked = graph.add("Assert", graph.add("Less", i, graph.constant(4, f"^{i}")), i)
+        return [graph.add("Sub", i, graph.constant(1, f"^{checked}"))]
+
+    def checking(n):
+        return loop(graph, "inner", [n], [], lambda i: graph.add("Greater", i, graph.constant(0, f"^{i}")), count_down)
+
+    def waiting(trip, n):
+        return [graph.add("Identity", n, f"^{checking(n)[0]}")]
+
+    sides = graph.add("Switch", "n", "p")
+    n = graph.add("Identity", f"{sides}:1")
+    (done,) = counted(graph, "outer", 2, [n], [], waiting) if is_nested else checking(n)
+    run = program(graph, graph.add("Merge", sides, graph.add("Neg", n, f"^{done}")))
+    assert run(p=True, n=3) == [-3]
+    assert run(p=False, n=4) == [4]
+    with pytest.raises(cf.InputError, match="assertion failed"):
+        run(p=True, n=4)
+
+
 def test_an_operator_that_is_only_waited_for_matters_in_the_branch_taken():
     graph = flagged("p")
     sides = graph.add("Switch", "n", "p")

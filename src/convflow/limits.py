@@ -9,6 +9,8 @@ MAX_NODES = 2_000_000
 """With every call replaced by its function's nodes."""
 MAX_NESTING = 30
 """Of branches and loops. Protobuf itself reads no ONNX file that nests much deeper."""
+MAX_SWITCH_NESTING = 1000
+"""Of the predicates that must all hold for a tensor to be alive. They become branches that follow each other."""
 MAX_CALL_DEPTH = 64
 MAX_PIECES = 1 << 16
 """That one node cuts a tensor into."""

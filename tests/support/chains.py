@@ -14,6 +14,7 @@ X = np.float32([[1, -2], [3, 4]])
 LINKS = {
     "add": [("Add", "AddV2", "one")],
     "add the input": [("Add", "AddV2", "x")],
+    "arithmetic": [("Add", "AddV2", "own"), ("Relu", "Relu", None), ("Mul", "Mul", "own")],
     "identity": [("Identity", "Identity", None)],
     "multiply": [("MatMul", "MatMul", "swap")],
     "views": [("Transpose", "Transpose", "turn"), ("Reshape", "Reshape", "row"), ("Reshape", "Reshape", "square")],
@@ -30,11 +31,20 @@ CONSTANTS = {
 }
 
 
+def own_constant(index):
+    return np.float32([0.99, 0.98]) - np.float32(index / 1e6)
+
+
+def _constants(kind, length):
+    own = (index for index in range(length) if LINKS[kind][index % len(LINKS[kind])][2] == "own")
+    return CONSTANTS | {f"own{index}": own_constant(index) for index in own}
+
+
 def _links(kind, length):
     for index in range(length):
         onnx_op, tf_op, other = LINKS[kind][index % len(LINKS[kind])]
         first = f"t{index - 1}" if index else "x"
-        second = (f"t{index - 2}" if index > 1 else "x") if other == "previous" else other
+        second = {"previous": f"t{index - 2}" if index > 1 else "x", "own": f"own{index}"}.get(other, other)
         yield onnx_op, tf_op, [first, *filter(None, [second])], f"t{index}"
 
 
@@ -43,13 +53,13 @@ def onnx_chain(kind, length):
         node(op, " ".join(inputs[: 1 if op == "Transpose" else 2]), name)
         for op, _, inputs, name in _links(kind, length)
     ]
-    return model(nodes, {"x": X}, CONSTANTS, f"t{length - 1}", open_axes=[0])
+    return model(nodes, {"x": X}, _constants(kind, length), f"t{length - 1}", open_axes=[0])
 
 
 def tensorflow_chain(kind, length):
     graph = GraphDef()
     graph.placeholder("x", shape=[None, 2])
-    for name, array in CONSTANTS.items():
+    for name, array in _constants(kind, length).items():
         graph.constant(array, name=name)
     for _, op, inputs, name in _links(kind, length):
         graph.add(op, *inputs, name=name)

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from convflow.errors import Error, ModelError
+from convflow import limits
+from convflow.errors import Error, LimitError, ModelError
 from convflow.ir.graph import Node, Value
 from convflow.ops.dataflow import Pass, Structured
 
@@ -65,6 +66,8 @@ def frames_of(nodes: Sequence[Node]) -> dict[Node, Path]:
                     f"but other nodes enter it from {_describe(parents[node.op.frame])}"
                 )
             frame = (*frame, node.op.frame)
+            if len(frame) > limits.MAX_NESTING:
+                raise LimitError(f"its loops nest over {limits.MAX_NESTING} deep at {node.origin}; {limits.SEE_LIMITS}")
         elif isinstance(node.op, Exit | NextIteration) and not frame:
             raise ModelError(f"{node.origin} is in no frame: its input does not come through an Enter")
         located.update(dict.fromkeys(node.outputs, frame[:-1] if isinstance(node.op, Exit) else frame))

@@ -135,27 +135,32 @@ def keep_small_terms_under_log(op: Elementwise, *operands: Value) -> Value | Non
 
 def _padding_last(x: Value) -> Value:
     """The same tensor, with any views that only reorder its axes moved ahead of the padding that they follow."""
-    order = views.kept_axes(x) if isinstance(x.op, View) else None
-    inner = x if order is None else _padding_last(x.operands[0])
-    if order is None or not isinstance(pad := inner.op, Pad):
-        return x
-    (data, fill), ends = inner.operands, (pad.before, pad.after)
-    if any(amounts[axis] != 0 for amounts in ends for axis in range(inner.rank) if axis not in order):
-        return x
-    if isinstance(x.op, Transpose):
-        data = emit(x.op, data)
-    else:
-        data = emit(Reshape(tuple(1 if axis is None else data.shape[axis] for axis in order)), data)
-    before, after = (tuple(0 if axis is None else amounts[axis] for axis in order) for amounts in ends)
-    return emit(Pad(before, after), data, fill)
+    moves, padded = [], x
+    while (order := views.kept_axes(padded) if isinstance(padded.op, View) else None) is not None:
+        moves.append((padded.op, order))
+        (padded,) = padded.operands
+    for move, order in reversed(moves):
+        if not isinstance(pad := padded.op, Pad):
+            return x
+        (data, fill), ends = padded.operands, (pad.before, pad.after)
+        if any(amounts[axis] != 0 for amounts in ends for axis in range(padded.rank) if axis not in order):
+            return x
+        if isinstance(move, Transpose):
+            data = emit(move, data)
+        else:
+            data = emit(Reshape(tuple(1 if axis is None else data.shape[axis] for axis in order)), data)
+        before, after = (tuple(0 if axis is None else amounts[axis] for axis in order) for amounts in ends)
+        padded = emit(Pad(before, after), data, fill)
+    return padded
 
 
 @rewrite(Conv)
 def absorb_zero_padding(op: Conv, x: Value, w: Value) -> Value | None:
     """A convolution reads zeros outside its input anyway."""
-    x = x if op.transposed else _padding_last(x)
-    pad = x.op
-    if op.transposed or not isinstance(pad, Pad) or uniform_value(x.operands[1]) != 0:
+    if op.transposed:
+        return None
+    x = _padding_last(x)
+    if not isinstance(pad := x.op, Pad) or uniform_value(x.operands[1]) != 0:
         return None
     if any(amount != 0 for amount in (*pad.before[:2], *pad.after[:2])):
         return None

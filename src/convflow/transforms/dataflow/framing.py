@@ -18,18 +18,23 @@ def gather_frames(
         return list(needed)
     frames, fetched = frames_of(whole.nodes), set(outputs).difference(given)
     members: defaultdict[Path, list[Node]] = defaultdict(list)
+    enters: defaultdict[Path, list[Node]] = defaultdict(list)
     for node in needed:
         members[frames[node]].append(node)
         inside = len(frames[node]) + isinstance(node.op, Enter) - isinstance(node.op, Exit)
         for value in fetched.intersection(node.outputs) if inside else ():
             raise InputError(f"{value.name!r} is inside a loop, so it cannot be fetched; fetch one of the loop's Exits")
+        if isinstance(node.op, Enter):
+            enters[*frames[node], node.op.frame].append(node)
+    children: defaultdict[Path, list[Path]] = defaultdict(list)
+    for path in filter(None, members):
+        children[path[:-1]].append(path)
     position = {node: index for index, node in enumerate(needed)}
 
     def level(path: Path) -> list[Node]:
         nodes = [*members[path]]
-        for child in dict.fromkeys(frame[: len(path) + 1] for frame in [*members] if frame[:-1] == path != frame):
-            enters = [node for node in nodes if isinstance(node.op, Enter) and node.op.frame == child[-1]]
-            nodes.append(_frame(child[-1], enters, level(child)))
+        for child in children[path]:
+            nodes.append(_frame(child[-1], enters[child], level(child)))
             position[nodes[-1]] = position[members[child][0]]
         makers = {value: node for node in nodes if not isinstance(node.op, NextIteration) for value in node.outputs}
         nodes.sort(key=position.__getitem__)

@@ -1,23 +1,21 @@
-"""A guard is a conjunction of atoms, held as a set of bits. Atoms 2n and 2n + 1 never hold together."""
+"""A guard is a set of numbered atoms, and holds where all of them do. Atoms 2n and 2n + 1 never hold together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-Guard = int
-ALWAYS: Guard = 0
+Guard = frozenset[int]
+ALWAYS: Guard = frozenset()
 
 
-def _atoms(guard: Guard) -> Iterator[int]:
-    while guard:
-        yield (guard & -guard).bit_length() - 1
-        guard &= guard - 1
+def _opposite(atom: int) -> int:
+    return atom ^ 1
 
 
 def implies(premise: Guard, conclusion: Guard) -> bool:
-    return not conclusion & ~premise
+    return conclusion <= premise
 
 
 def excludes(a: Guard, b: Guard) -> bool:
-    return any(b >> (atom ^ 1) & 1 for atom in _atoms(a))
+    return any(_opposite(atom) in b for atom in a)
 
 
 def covers(guards: Sequence[Guard], common: Guard) -> bool:
@@ -25,9 +23,9 @@ def covers(guards: Sequence[Guard], common: Guard) -> bool:
     known, pending = set(guards), list(guards)
     while pending and common not in known:
         guard = pending.pop()
-        for atom in _atoms(guard & ~common):
-            rest = guard ^ 1 << atom
-            if rest | 1 << (atom ^ 1) in known and rest not in known:
+        for atom in guard - common:
+            rest = guard - {atom}
+            if rest | {_opposite(atom)} in known and rest not in known:
                 known.add(rest)
                 pending.append(rest)
     return common in known

@@ -5,9 +5,11 @@ it is, and any other with a flag, which is its guard inside. An Exit that can be
 computed after the loop, and any other is kept, with a flag, from the first iteration that has it.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from convflow.ir.graph import Node, Region, Value
 from convflow.ops.dataflow import Assertion, Merge, Pass, Update
@@ -21,7 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class _Slot:
-    """An input of the body. If it `drives`, a live `following` value starts another iteration."""
+    """An input of the body. If it `drives`, a live `following` value starts another iteration.
+
+    With a `flag`, it may be dead in some iterations.
+    """
 
     initial: Value
     formal: Value
@@ -32,6 +37,8 @@ class _Slot:
 
 @dataclass
 class _Iteration:
+    """The `kept` exits need no further keeping: a slot carries them to the last iteration."""
+
     slots: list[_Slot]
     nodes: list[Node]
     exits: list[Value]
@@ -45,21 +52,22 @@ class _Iteration:
         self.kept.add(first)
 
 
-def raise_frame(outer: "Raiser", node: Node, op: Frame) -> None:
+def raise_frame(outer: "Raiser", frame: Node, op: Frame) -> None:
     (body,), count = op.bodies, len(op.constant)
-    alive = _frame_guard(outer, node, op)
+    alive = _frame_guard(outer, frame, op)
     variables = len(body.inputs) - count
     following = [*body.outputs[:count], *body.outputs[len(body.outputs) - variables :]]
     slots = []
-    for index, (initial, formal, after) in enumerate(zip(node.inputs, body.inputs, following, strict=True)):
+    for index, (initial, formal, after) in enumerate(zip(frame.inputs, body.inputs, following, strict=True)):
         flag = None if initial is not ABSENT and implies(alive, outer.guards[initial]) else Value()
-        is_constant = index < count and op.constant[index]
-        slots.append(_Slot(initial, formal, formal if is_constant else after, index < count and after is not ABSENT))
-        slots[-1].flag = flag
-    iteration = _Iteration(slots, [*body.nodes], body.outputs[count:])
-    iteration.kept.update(following[count:])
-    inner, going = _settle(outer, iteration, node)
-    _emit(outer, inner, iteration, node, alive, going)
+        is_constant, drives = index < count and op.constant[index], index < count and after is not ABSENT
+        slots.append(_Slot(initial, formal, formal if is_constant else after, drives, flag))
+    iteration = _Iteration(slots, [*body.nodes], body.outputs[count:], kept=set(following[count:]))
+    inner, going = _settle(outer, iteration, frame)
+    if inner.checks:
+        _emit_with_witness(outer, inner, iteration, frame, alive, going)
+    else:
+        _emit(outer, inner, iteration, frame, alive, going)
 
 
 def _frame_guard(outer: "Raiser", node: Node, op: Frame) -> Guard:
@@ -117,7 +125,20 @@ def _settle(outer: "Raiser", iteration: _Iteration, frame: Node) -> tuple["Raise
             iteration.keep_first(index, frame)
 
 
+def _emit_with_witness(
+    outer: "Raiser", inner: "Raiser", iteration: _Iteration, frame: Node, alive: Guard, going: Guard
+) -> None:
+    """A loop that can fail must run even if only control edges leave it. So it gets a result that is always read."""
+    carried, witness = Value(), Value()
+    (following,) = inner.compute(Forward(Region(outputs=[carried])), [])
+    iteration.slots.append(_Slot(Value.of(np.array(True)), carried, following, drives=False))
+    iteration.exits.append(carried)
+    _emit(outer, inner, iteration, replace(frame, outputs=(*frame.outputs, witness)), alive, going)
+    outer.checks.append(outer.guard_values[outer.sides(witness)[1]])
+
+
 def _emit(outer: "Raiser", inner: "Raiser", iteration: _Iteration, frame: Node, alive: Guard, going: Guard) -> None:
+    """Places the loop in `outer`. It runs where `alive` holds, and makes another trip while `going` does."""
     # What never changes is not carried, so that weights stay constants.
     fixed = [slot for slot in iteration.slots if inner.source(slot.following) is slot.formal]
     plain = [slot for slot in iteration.slots if slot not in fixed and slot.flag is None]
@@ -148,14 +169,14 @@ def _emit(outer: "Raiser", inner: "Raiser", iteration: _Iteration, frame: Node, 
         *(slot.flag for slot in flagged if slot.flag),
         *(x.formal for x in held),
     ]
-    known = inner.guard_values.items()
+    going_on, ending = _decided_by(going, inner.guard_values)
     op = Iterate(
         Region(formals, [*aliases, *inner.finish()], outputs),
         held=Region(outputs=holding(outer, [slot.initial for slot in held])),
         results=len(iteration.exits),
         flags=len(unsure),
-        going_on={v: int(implies(going, g)) for g, v in known if g and (implies(going, g) or excludes(going, g))},
-        ending={v: int(not implies(g, going)) for g, v in known if g and (implies(g, going) or covers([going, g], 0))},
+        going_on=going_on,
+        ending=ending,
     )
     operands = [*(outer.source(x.initial) for x in plain), *guard_values(outer, [x.initial for x in flagged])]
     results = [Value() if value in outer.given else value for value in frame.outputs]
@@ -165,3 +186,16 @@ def _emit(outer: "Raiser", inner: "Raiser", iteration: _Iteration, frame: Node, 
     causes = Node(Pass(), tuple(value for value in frame.inputs if value is not ABSENT), frame.origin)
     for value, is_sure in zip(results, sure, strict=True):
         outer.receive(value, alive if is_sure else outer.sides(flags.pop(0))[1], causes)
+
+
+def _decided_by(going: Guard, guard_values: Mapping[Guard, Value]) -> tuple[dict[Value, int], dict[Value, int]]:
+    """The guards whose values are known where `going` holds, and those known where it does not."""
+    going_on, ending = dict[Value, int](), dict[Value, int]()
+    for guard, value in guard_values.items():
+        if guard == ALWAYS:
+            continue
+        if implies(going, guard) or excludes(going, guard):
+            going_on[value] = int(implies(going, guard))
+        if implies(guard, going) or covers([going, guard], ALWAYS):
+            ending[value] = int(not implies(guard, going))
+    return going_on, ending

@@ -13,14 +13,15 @@ from operator import and_
 
 import numpy as np
 
-from convflow.errors import Error, InputError, UnsupportedError
+from convflow import limits
+from convflow.errors import Error, InputError, LimitError, UnsupportedError
 from convflow.ir.graph import Node, Op, Origin, Region, Value
 from convflow.ops.backward.request import Differentiate
 from convflow.ops.base import Composite
 from convflow.ops.dataflow import Assertion, LostUpdate, Merge, Pass, Structured, Switch
 from convflow.ops.frames import ABSENT, Frame
 from convflow.ops.guarded import AllOf, AnyOf, Decide, Fetch, Forward, Gate, Implies, Pick, Refute
-from convflow.transforms.dataflow.guards import ALWAYS, Guard, covers
+from convflow.transforms.dataflow.guards import ALWAYS, Guard, covers, implies
 from convflow.transforms.dataflow.iterations import raise_frame
 
 
@@ -52,19 +53,25 @@ class _Block:
 
 
 class Raiser:
+    """Takes the nodes of one region, or of one iteration, in order; `finish` returns what they have become."""
+
     def __init__(self, given: Collection[Value]) -> None:
         self.given = given
-        self.guards: defaultdict[Value, Guard] = defaultdict(int)
+        self.guards: defaultdict[Value, Guard] = defaultdict(Guard)
         self.producers: dict[Value, tuple[Node, Guard]] = {}
+        """The node that makes each value, and the guard under which that node runs."""
         self.guard_values = {ALWAYS: Value.of(np.array(1, np.int64))}
+        """The int64 scalar that says in a run whether each guard holds."""
         self.atoms = 0
         self.first_atoms: dict[Value, int] = {}
+        """Of each predicate: the one for false."""
         self.ran: dict[Node, Value] = {}
         """For each Switch, a value that is alive whichever way it goes."""
         self.forwarded: dict[Value, Value] = {}
         self.blocks: list[_Block] = []
         self.latest: dict[Guard, _Block] = {}
         self.places: dict[Value, int] = {}
+        """The index of the block that makes each value."""
         self.origin = Origin("", "")
         self.checks: list[Value] = []
         """The outputs of the nodes that matter only because they can fail."""
@@ -82,6 +89,7 @@ class Raiser:
         self.places.update(dict.fromkeys(node.outputs, block.place))
 
     def compute(self, op: Op, inputs: Sequence[Value], count: int = 1) -> tuple[Value, ...]:
+        """The outputs of a new node that always runs."""
         node = Node(op, tuple(inputs), self.origin, tuple(Value() for _ in range(count)))
         self.place(node)
         return node.outputs
@@ -119,7 +127,7 @@ class Raiser:
     # Guards
 
     def new_atom(self, holds: Value) -> Guard:
-        guard = 1 << self.atoms
+        guard = Guard([self.atoms])
         self.atoms += 2
         self.guard_values[guard] = holds
         return guard
@@ -131,11 +139,14 @@ class Raiser:
                 operands = self.guard_values[result], self.guard_values[guard]
                 (self.guard_values[result | guard],) = self.compute(AllOf(), operands)
             result |= guard
+            if len(result) > limits.MAX_SWITCH_NESTING:
+                depth = f"over {limits.MAX_SWITCH_NESTING:,} deep"
+                raise LimitError(f"the Switches that lead to {self.origin} nest {depth}; {limits.SEE_LIMITS}")
         return result
 
     def any_of(self, guards: Sequence[Guard]) -> Guard:
         common = reduce(and_, guards)
-        result = common if covers(guards, common) else common | 1 << self.atoms
+        result = common if covers(guards, common) else common | {self.atoms}
         if result not in self.guard_values:
             (self.guard_values[result],) = self.compute(AnyOf(), [self.guard_values[guard] for guard in guards])
         if result != common:
@@ -147,12 +158,14 @@ class Raiser:
         pred = self.source(pred)
         is_new = pred not in self.first_atoms
         first = self.first_atoms.setdefault(pred, self.atoms)
-        guards = [self.guards[pred] | 1 << atom for atom in (first, first + 1)]
+        guards = [self.guards[pred] | {atom} for atom in (first, first + 1)]
         if is_new:
             values = self.compute(Decide(Region(outputs=[pred])), [self.guard_values[self.guards[pred]]], 2)
             self.atoms += 2
             self.guard_values.update(zip(guards, values, strict=True))
         return guards
+
+    # Raising nodes
 
     def add(self, node: Node) -> None:
         self.origin = node.origin
@@ -187,12 +200,16 @@ class Raiser:
         node = replace(node, op=op, outputs=outputs)
         self.producers.update(dict.fromkeys(outputs, (node, guard)))
         if isinstance(op, Switch):
-            self.ran[node] = Value()
-            self.producers[self.ran[node]] = node, guard
-            data = sources[0]
-            for port, side in zip(outputs, self.sides(node.inputs[1]), strict=True):
-                self.guards[port], self.forwarded[port] = self.all_of([guard, side]), data
-            self.place(Node(Forward(Region(outputs=[data, data])), (), node.origin, outputs))
+            self.open_ports(node, guard)
+
+    def open_ports(self, switch: Node, guard: Guard) -> None:
+        """Both are the data itself, under the Switch's own guard and one side of its predicate."""
+        self.ran[switch] = Value()
+        self.producers[self.ran[switch]] = switch, guard
+        data = self.source(switch.inputs[0])
+        for port, side in zip(switch.outputs, self.sides(switch.inputs[1]), strict=True):
+            self.guards[port], self.forwarded[port] = self.all_of([guard, side]), data
+        self.place(Node(Forward(Region(outputs=[data, data])), (), switch.origin, switch.outputs))
 
     def refuse_if_reached(self, op: Op, guard: Guard) -> None:
         """Even if only control edges lead to the node, so that nothing would build it."""
@@ -239,8 +256,12 @@ class Raiser:
                 pending += [(node.inputs[0], merges | {ran})] if ran != ALWAYS else []
                 continue
             pending.extendleft((cause, merges) for guard, cause in self.causes(node) if guard != ALWAYS)
-            if isinstance(node.op, Switch) and value in node.outputs and all(merge & ~ran for merge in merges):
-                guards = [self.guard_values[guard] for guard in (ran, self.guards[value], *sorted(merges))]
+            if (
+                isinstance(node.op, Switch)
+                and value in node.outputs
+                and not any(implies(ran, merge) for merge in merges)
+            ):
+                guards = [self.guard_values[guard] for guard in (ran, self.guards[value], *sorted(merges, key=sorted))]
                 taken = "true" if value is node.outputs[0] else "false"
                 reason = f"the predicate of the Switch {node.origin.name!r} was {taken}"
                 yield self.compute(Implies(), guards)[0], reason

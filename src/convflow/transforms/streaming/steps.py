@@ -1,6 +1,7 @@
 """Builds the head and the step of a flow."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convflow.errors import InputError
@@ -25,6 +26,7 @@ from convflow.transforms.streaming.progress import end_of, typical
 from convflow.transforms.streaming.recurrence import run_trips
 
 _CHEAP = 6  # instructions that are better done by each reader than kept
+_MAX_DEPTH = 64  # of the nodes that a reader makes again, which it does by recursion
 
 
 @dataclass
@@ -40,29 +42,44 @@ def build_steps(flow: Flow) -> Steps:
     return _StepBuilder(flow).build()
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    """How a reader makes a value again: from the kept `sources`, by elementwise `work`, through `depth` nodes."""
+
+    sources: frozenset[Value]
+    work: frozenset[Node] = frozenset()
+    depth: int = 0
+
+    @staticmethod
+    def of(node: Node, operands: Sequence["_Recipe"]) -> "_Recipe":
+        sources = frozenset().union(*(operand.sources for operand in operands))
+        work = frozenset([node] if isinstance(node.op, ew.Elementwise) else []).union(*(x.work for x in operands))
+        return _Recipe(sources, work, 1 + max((operand.depth for operand in operands), default=0))
+
+    @property
+    def cost(self) -> int:
+        return sum(ew.FUNCTIONS[node.op.function].cost for node in self.work if isinstance(node.op, ew.Elementwise))
+
+
 def _made_once(flow: Flow) -> set[Node]:
     """All but views, and cheap functions of one such value, which would only be a second overlap to keep."""
     readers = Counter([*(value for node in flow.reaches for value in set(node.reads())), *flow.region.outputs])
     once: set[Node] = set()
-    sources: dict[Value, frozenset[Value]] = {piece: frozenset([piece]) for piece in flow.pieces}
-    work: dict[Value, frozenset[Node]] = {piece: frozenset() for piece in flow.pieces}
+    recipes = {piece: _Recipe(frozenset([piece])) for piece in flow.pieces}
     for node in flow.reaches:
         results, operands = flow.made_by(node), [operand for operand, _ in flow.moving_operands(node)]
-        roots = frozenset().union(*(sources[operand] for operand in operands))
-        steps = frozenset().union(*(work[operand] for operand in operands))
+        recipe = _Recipe.of(node, [recipes[operand] for operand in operands])
         if isinstance(node.op, ew.Elementwise):
-            steps |= {node}
-            cost = sum(ew.FUNCTIONS[each.op.function].cost for each in steps if isinstance(each.op, ew.Elementwise))
             is_epilogue = any(operand.producer in once and readers[operand] == 1 for operand in operands)
-            is_repeated = cost <= _CHEAP and len(roots) <= 1 and not is_epilogue
+            is_cheap = recipe.cost <= _CHEAP and len(recipe.sources) <= 1 and not is_epilogue
         else:
-            is_repeated = isinstance(node.op, views.View | Iota)
-        if is_repeated or (results[0] in flow.unsettled and not is_recurrent(node, flow.axes[results[0]])):
-            sources[results[0]], work[results[0]] = roots, steps
+            is_cheap = isinstance(node.op, views.View | Iota)
+        changes = results[0] in flow.unsettled and not is_recurrent(node, flow.axes[results[0]])
+        if changes or (is_cheap and recipe.depth <= _MAX_DEPTH):
+            recipes[results[0]] = recipe
         else:
             once.add(node)
-            for value in results:
-                sources[value], work[value] = frozenset([value]), frozenset()
+            recipes.update((value, _Recipe(frozenset([value]))) for value in results)
     return once
 
 
