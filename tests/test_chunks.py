@@ -118,3 +118,14 @@ def test_piper_speaks_before_it_has_finished(voice):
     )
     assert not any(name.startswith(("/flow/", "/dec/")) for name in head)
     assert not any(name.startswith(("/enc_p/encoder", "/dp/")) for name in step)
+
+
+def test_operations_added_after_compiling_do_not_change_the_pieces():
+    with cf.Graph() as graph:
+        y = cf.placeholder("float32", [1, "n"], name="x") * 2
+    program = cf.compile(graph)
+    with graph:
+        cf.negative(y)
+    assert joined(program, list(program.chunks({"x": [[1, 2]]})))[y.name].tolist() == [[2, 4]]
+    with pytest.raises(cf.InputError, match="not a dict"):
+        cf.compile(graph, outputs={"doubled": y})
