@@ -42,6 +42,20 @@ def test_a_traced_function_gives_the_plain_answer(function):
     assert_same(cf.jit(function)(X, 3, 2.6), function(X, 3, 2.6))
 
 
+def test_traced_numbers_take_the_type_of_a_variable_or_of_the_other_branch():
+    total, count = cf.Variable(0.0, "float64"), cf.Variable(0, "int32")
+
+    @cf.jit
+    def step(x, n, f):
+        total.assign(f)
+        count.assign_add(n)
+        return cf.cond(x.sum() > 0, lambda: (f, x[x > 1].shape[0], n), lambda: (x.sum(), x.max(), 0.5))
+
+    found = step(ROW.astype(np.float64), 3, 0.1)
+    assert [(each.item(), each.dtype) for each in found] == [(0.1, np.float64), (2, np.float64), (3, np.float32)]
+    assert (total.numpy(), count.numpy()) == (0.1, 3)
+
+
 def test_open_sizes_are_compared_by_each_run():
     with cf.Graph() as graph:
         x = cf.placeholder("float32", ["n", 3], name="x")

@@ -213,9 +213,9 @@ class Graph:
             raise InputError(f"{user}: {output.name!r} was made inside a branch or loop; return it from there instead")
 
     @contextmanager
-    def _body(self) -> Iterator[Region]:
-        """Inputs and nodes added inside go into a new region, for a node that is added afterwards to own."""
-        self._regions.append(Region())
+    def _body(self, region: Region | None = None) -> Iterator[Region]:
+        """Inputs and nodes added inside go into a region, by default a new one, for a later node to own."""
+        self._regions.append(region or Region())
         try:
             yield self._regions[-1]
         finally:

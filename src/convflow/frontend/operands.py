@@ -55,6 +55,11 @@ def is_untyped(data: Any) -> bool:
     return is_literal(data) and not (isinstance(data, list | tuple) and _holds(data, _is_tensor))
 
 
+def is_weak(data: Any) -> bool:
+    """Whether it takes the type of the tensors beside it: Python's numbers do, and so do their stand-ins."""
+    return type(data) is not np.ndarray and (is_untyped(data) or isinstance(data, Extent | TracedFloat))
+
+
 def _holds(items: list[Any] | tuple[Any, ...], test: Callable[[Any], bool]) -> bool:
     if _PLAIN_NUMBERS.issuperset(map(type, items)):
         return False
@@ -96,9 +101,15 @@ def _literal(data: Any, dtype: DType) -> Array:
 
 def converted(data: Tensor, dtype: DType) -> Operand:
     found = data._exact if isinstance(data, TracedFloat) else tensor(data)
-    if found.dtype == dtype:
-        return found
-    return _literal(data, dtype) if is_untyped(data) else Converted(found, dtype)
+    return found if found.dtype == dtype else _in_other_type(data, found, dtype)
+
+
+def _in_other_type(data: Tensor, found: Array | Output, dtype: DType) -> Operand:
+    """`found` is `data` as a tensor. Python's floats were rounded for that, so they start afresh."""
+    if is_untyped(data):
+        return _literal(data, dtype)
+    source = data._exact if isinstance(data, TracedFloat) else found
+    return source if source.dtype == dtype else Converted(source, dtype)
 
 
 def source_of(operand: Operand) -> Array | Output:
@@ -133,12 +144,16 @@ def common(*items: Tensor, at_least: DType = BOOL) -> list[Operand]:
 
     Python's numbers and lists, and open sizes, take the type of the tensors beside them, unless of a higher kind.
     """
-    found = [tensor(item) for item in items]
-    exact = [is_untyped(item) or isinstance(item, TracedFloat) for item in items]  # `tensor` may have rounded these
-    weak = [is_exact or isinstance(item, Extent) for item, is_exact in zip(items, exact, strict=True)]
-    dtype = reduce(promote, (x.dtype for x, is_weak in zip(found, weak, strict=True) if not is_weak), BOOL)
-    dtype = max(dtype, *(x.dtype for x, is_weak in zip(found, weak, strict=True) if is_weak), at_least, key=_level)
-    return [converted(item if is_exact else x, dtype) for item, x, is_exact in zip(items, found, exact, strict=True)]
+    found, weak = [tensor(item) for item in items], [is_weak(item) for item in items]
+    dtype = reduce(promote, (x.dtype for x, yields in zip(found, weak, strict=True) if not yields), BOOL)
+    dtype = max(dtype, *(x.dtype for x, yields in zip(found, weak, strict=True) if yields), at_least, key=_level)
+    return [x if x.dtype == dtype else _in_other_type(item, x, dtype) for item, x in zip(items, found, strict=True)]
+
+
+def common_type(*items: Tensor) -> DType:
+    """The type that `common` would choose. This adds nothing to a graph."""
+    examples = [0 if isinstance(x, Extent) else 0.0 if isinstance(x, TracedFloat) else x for x in items]
+    return common(*examples)[0].dtype
 
 
 def common_or_none(*items: Tensor | None) -> list[Operand | None]:

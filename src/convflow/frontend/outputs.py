@@ -57,6 +57,10 @@ class Symbolic:
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """NumPy comes here for `array + output`, and for `np.exp(output)`."""
         name = _STANDARD_NAMES.get(ufunc.__name__, ufunc.__name__)
+        if "out" in options:
+            raise InputError(
+                "a tensor of a graph cannot be written into a NumPy array; for `a += x`, write `a = a + x`"
+            )
         if method != "__call__" or options or name not in operators().__all__:
             raise InputError(f"NumPy's {ufunc.__name__} cannot be used so in a graph; use convflow's operators")
         return getattr(operators(), name)(*inputs)

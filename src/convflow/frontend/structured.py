@@ -8,9 +8,9 @@ from typing import Any
 from convflow.errors import InputError
 from convflow.frontend.calls import as_output, scope_for
 from convflow.frontend.graph import Scope, is_building
-from convflow.frontend.operands import Tensor, common, is_untyped, tensor
+from convflow.frontend.operands import Tensor, is_weak, tensor
 from convflow.frontend.outputs import Output
-from convflow.frontend.switching import operand_like, output_like, predicate, require_predicate
+from convflow.frontend.switching import operand_like, output_like, predicate, require_predicate, shared_type
 from convflow.frontend.trees import Holder, flatten, unflatten
 from convflow.ir.graph import Region
 from convflow.ir.sizes import Dim
@@ -44,7 +44,7 @@ def _leaves(tree: Any, what: str) -> tuple[list[Any], Any]:
     leaves: list[Any] = []
     structure = flatten(tree, leaves)
     if not leaves or any(leaf is None for leaf in leaves):
-        raise InputError(f"{what} must be tensors, not {tree!r}")
+        raise InputError(f"{what} must be tensors, not {tree!r}; where nothing is needed, a number will do")
     return leaves, structure
 
 
@@ -67,7 +67,7 @@ def _leaves_like(structure: Any, tree: Any, what: str) -> list[Any]:
 
 def _visible(scope: Scope, leaves: Sequence[Any], user: str) -> list[Any]:
     """As outputs, but for numbers, whose type is still to be chosen."""
-    found = [leaf if is_untyped(leaf) else as_output(leaf, scope) for leaf in leaves]
+    found = [leaf if is_weak(leaf) else as_output(leaf, scope) for leaf in leaves]
     for leaf in found:
         if isinstance(leaf, Output):
             scope.graph._require_visible(leaf, user)
@@ -91,17 +91,18 @@ def cond(pred: Tensor, true_fn: Callable[[], Any], false_fn: Callable[[], Any], 
     with scope, graph._body() as if_false:
         results.append(_visible(scope, _leaves_like(structure, false_fn(), what), "cf.cond"))
     origin, bodies = scope._origin("If", None), (if_true, if_false)
-    dtypes = []
-    for index, pair in enumerate(zip(*results, strict=True)):
-        dtype = next((leaf.dtype for leaf in pair if isinstance(leaf, Output)), None) or common(*pair)[0].dtype
-        a, b = (output_like(leaf, dtype, scope) for leaf in pair)
+    dtypes = [*map(shared_type, zip(*results, strict=True))]
+    typed = []
+    for body, found in zip(bodies, results, strict=True):
+        with scope, graph._body(body):
+            typed.append([output_like(leaf, dtype, scope) for leaf, dtype in zip(found, dtypes, strict=True)])
+        body.outputs = [output._value for output in typed[-1]]
+    for index, (a, b) in enumerate(zip(*typed, strict=True)):
         if a.dtype != b.dtype:
             raise InputError(
                 f"{origin}: result {index} is {a.dtype} in one branch and {b.dtype} in the other; cast one"
             )
-        dtypes.append(dtype)
-        for body, output in zip(bodies, (a, b), strict=True):
-            body.outputs.append(output._value)
+    dtypes = [output.dtype for output in typed[0]]
     return unflatten(structure, iter(graph._add_node(origin, dataflow.Cond(bodies), [condition], dtypes).outputs))
 
 

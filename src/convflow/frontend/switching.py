@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from convflow.errors import InputError
 from convflow.frontend.calls import as_output, scope_for
+from convflow.frontend.extents import operators
 from convflow.frontend.graph import Scope, current_scope
-from convflow.frontend.operands import Tensor, common, is_untyped, tensor
+from convflow.frontend.operands import Converted, Tensor, common, common_type, is_weak, tensor
 from convflow.frontend.outputs import Operation, Output, Symbolic
 from convflow.ir.dtypes import BOOL, INT32, Array, DType
 from convflow.ops import dataflow
@@ -29,11 +30,18 @@ def predicate(pred: Tensor, scope: Scope, user: str) -> Output:
 
 def operand_like(data: Tensor, dtype: DType) -> Any:
     """Python's numbers take the type if they are not of a higher kind. Everything else keeps its own."""
-    return common(data, dtype.type(0))[0] if is_untyped(data) else tensor(data)
+    operand = common(data, dtype.type(0))[0] if is_weak(data) else tensor(data)
+    return operators().astype(*operand) if isinstance(operand, Converted) else operand
 
 
 def output_like(data: Tensor, dtype: DType, scope: Scope) -> Output:
-    return as_output(operand_like(data, dtype) if is_untyped(data) else data, scope)
+    with scope.new_sub_scope(""):
+        return as_output(operand_like(data, dtype), scope)
+
+
+def shared_type(items: Sequence[Any]) -> DType:
+    """Of outputs and numbers of which a run yields one: the first output's, or else the numbers' own."""
+    return next((item.dtype for item in items if isinstance(item, Output)), None) or common_type(*items)
 
 
 class Switch:
@@ -97,8 +105,8 @@ def merge(inputs: Sequence[Tensor], *, name: str | None = None) -> Merged:
     if not items:
         raise InputError(f"cf.merge takes a list of one or more tensors, not {inputs!r}")
     scope = scope_for(*items)
-    items = [item if is_untyped(item) else as_output(item, scope) for item in items]
-    dtype = next((item.dtype for item in items if isinstance(item, Output)), None) or common(*items)[0].dtype
+    items = [item if is_weak(item) else as_output(item, scope) for item in items]
+    dtype = shared_type(items)
     outputs = [output_like(item, dtype, scope) for item in items]
     origin = scope._origin("Merge", name)
     if any(output.dtype != dtype for output in outputs):

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from convflow.errors import InputError
-from convflow.frontend.extents import Extent
-from convflow.frontend.operands import as_dtype, common, is_untyped, promote
-from convflow.frontend.traced_floats import TracedFloat
+from convflow.frontend.operands import as_dtype, common_type, is_weak, promote
 from convflow.ir.dtypes import DType, is_float
 
 __all__ = [
@@ -41,14 +39,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """The type that an operator on all of these computes in."""
     if not arrays_and_dtypes:
         raise InputError("result_type needs at least one array, type or number")
-    return common(*map(_example, arrays_and_dtypes))[0].dtype
-
-
-def _example(item: Any) -> Any:
-    """An operand that promotes as `item` does, and belongs to no graph."""
-    if isinstance(item, Extent | TracedFloat):
-        return 0 if isinstance(item, Extent) else 0.0
-    return item if is_untyped(item) else np.empty(0, _dtype_of(item))
+    return common_type(*(x if is_weak(x) else np.empty(0, _dtype_of(x)) for x in arrays_and_dtypes))
 
 
 def can_cast(from_: Any, to: Any, /) -> Any:
