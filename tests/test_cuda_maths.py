@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support.gpu_primitives import run_on_gpu
-from support.primitives import run_built
+from support.primitives import arity, run_built
 from test_elementwise_kernels import SPECIAL, UNARY
 
 from convflow.ir.dtypes import is_float
@@ -77,12 +77,11 @@ def test_other_functions_match_the_cpu(dtype):
     else:
         kind, limits = np.dtype(dtype).kind, np.iinfo(dtype)
         values = np.array([0, 1, 2, 7, 33, limits.min, limits.max, *([-1, -7] if limits.min else [])], dtype)
-    unary = {"negative", "absolute", "floor", "ceil", "round_even", "bitwise_not"}
     names = [name for name, function in ew.FUNCTIONS.items() if kind in function.kinds]
     names = [name for name in names if name not in (*UNARY, "cast", "bitcast", "where")]
 
     def build(a, b):
-        found = [ew.FUNCTIONS[name](*((a,) if name in unary else (a, b))) for name in names]
+        found = [ew.FUNCTIONS[name](*(a, b)[: arity(ew.FUNCTIONS[name])]) for name in names]
         small = ew.where(ew.less(ew.absolute(a), 100), ew.absolute(a), 0) if kind == "f" else a
         return [*found, *(ew.cast(a if is_float(np.dtype(to)) else small, np.dtype(to)) for to in TYPES)]
 

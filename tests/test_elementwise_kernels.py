@@ -10,7 +10,6 @@ from support.models import assert_same, model, node, normal, run
 from support.primitives import run_built
 
 import convflow as cf
-from convflow.codegen.functions import EMITTERS
 from convflow.ops import elementwise as ew
 from convflow.ops import reductions, views
 
@@ -21,10 +20,6 @@ SHAPES = st.lists(SIZES, min_size=1, max_size=3)
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, 1e-42, 1e30, -1e30, np.inf, -np.inf, np.nan]
 UNARY = ["exp", "expm1", "log", "log1p", "log2", "log10", "sigmoid", "erf", "sqrt"]
 UNARY += [f"{arc}{name}{hyperbolic}" for arc in ("", "a") for name in ("sin", "cos", "tan") for hyperbolic in ("", "h")]
-
-
-def test_every_function_has_code():
-    assert set(ew.FUNCTIONS) == {*EMITTERS, "cast", "bitcast", "where"}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

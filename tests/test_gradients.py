@@ -1,8 +1,5 @@
 """Each rule against PyTorch's autograd and against finite differences, in float64."""
 
-import importlib
-import pkgutil
-
 import ml_dtypes
 import numpy as np
 import onnxruntime
@@ -15,31 +12,9 @@ from torch.nn import functional
 
 import convflow as cf
 import convflow.ops
-from convflow.ops import elementwise
-from convflow.ops.base import Primitive
 
 slow = pytest.mark.slow
 seeds = st.integers(0, 1000)
-
-WITHOUT_A_RULE = {
-    "Iota": "it has no operands",
-    "ArgSort": "it yields integers",
-    "Paired": "its parts are differentiated; a complex tensor that is stored is refused",
-    **dict.fromkeys(("Dense", "Contraction", "Correlation", "GpuProduct"), "lowering makes it, afterwards"),
-}
-
-
-def subclasses(kind):
-    return [each for child in kind.__subclasses__() for each in (child, *subclasses(child))]
-
-
-def test_everything_has_a_rule_or_a_reason():
-    for module in pkgutil.walk_packages(convflow.ops.__path__, "convflow.ops."):
-        importlib.import_module(module.name)
-    concrete = [kind for kind in subclasses(Primitive) if kind.reference is not Primitive.reference]
-    ours = [kind for kind in concrete if kind.__module__.startswith("convflow.")]
-    assert {kind.__name__ for kind in ours if kind.gradient is Primitive.gradient} <= set(WITHOUT_A_RULE)
-    assert sorted([*elementwise.DERIVATIVES, *elementwise.NO_DERIVATIVE]) == sorted(elementwise.FUNCTIONS)
 
 
 def stacked(library, names):

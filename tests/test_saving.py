@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import piper
 from support.models import assert_same, model, node, normal, session
-from support.primitives import build_region
+from support.primitives import arity, build_region
 from support.random_graphs import random_graph
 
 import convflow as cf
@@ -80,8 +80,6 @@ def test_random_graphs(seed, shape, symbolic):
 
 DTYPES = ["bool", "int8", "uint8", "int16", "uint32", "int32", "int64", "uint64", "float16", "float32", "float64"]
 TOLERANCES = {"float16": 2e-3, "float64": 1e-12}
-BINARY = """add subtract multiply divide floor_divide remainder fmod power maximum minimum atan2 copysign equal less
-    less_equal bitwise_and bitwise_or bitwise_xor shift_left shift_right"""
 
 
 def samples(dtype):
@@ -101,11 +99,11 @@ def test_elementwise_functions(name, dtype):
         a, b = (grid.ravel() for grid in np.meshgrid(x, x))
         if name == "power" and x.dtype.kind != "f":
             a, b = a % 5, b % 4
-        operands = (a, b) if name in BINARY.split() else (x,)
+        operands = (a, b) if arity(function) == 2 else (x,)
         assert_written(function, *operands, tolerance=TOLERANCES.get(dtype, 1e-5))
     else:
         with pytest.raises(cf.Error, match="not defined"):
-            build_region(lambda x: function(*[x] * (1 + (name in BINARY.split()))), x)
+            build_region(lambda x: function(*[x] * arity(function)), x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -11,11 +11,15 @@ MAX_NESTING = 30
 """Of branches and loops. Protobuf itself reads no ONNX file that nests much deeper."""
 MAX_SWITCH_NESTING = 1000
 """Of the predicates that must all hold for a tensor to be alive. They become branches that follow each other."""
+MAX_COPIES = 4096
+"""Of one node's branches or loop, beyond one for each tensor. Open ranks and sizes can double them at every step."""
 MAX_CALL_DEPTH = 64
 MAX_PIECES = 1 << 16
 """That one node cuts a tensor into."""
 MAX_UNSTORED_BYTES = 2 << 30
 """Of the tensors that loading makes, beyond what the files hold: sparse, filled up, or read more than once."""
+MAX_RANK = 32
+"""Some of NumPy's functions take no more."""
 MAX_TENSOR_BYTES = 1 << 40
 """Of a tensor whose shape the model fixes."""
 MAX_FOLDED_BYTES, FOLDED_PER_STORED_BYTE = 256 << 20, 64

@@ -1,5 +1,7 @@
 """Graphs built straight from the operators of `convflow.ops`."""
 
+import inspect
+
 from convflow.frontend.options import check_options
 from convflow.frontend.pipeline import compile_region
 from convflow.ir.graph import TensorType, Value
@@ -7,6 +9,11 @@ from convflow.ops.builder import Builder
 from convflow.runtime.runner import Runner
 from convflow.transforms.rewrites import RULES
 from support.guards import guarded
+
+
+def arity(function):
+    """Of an elementwise primitive, as its reference tells."""
+    return getattr(function.reference, "nin", None) or len(inspect.signature(function.reference).parameters)
 
 
 def build_region(build, *arrays, symbolic=True, rules=RULES):

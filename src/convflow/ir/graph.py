@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from convflow.errors import Error
 from convflow.ir.dtypes import STRING, Array, DType, dtype_name
-from convflow.ir.sizes import Dim, Shape, Symbol, resolve, symbols_of
+from convflow.ir.sizes import Dim, Shape, Size, Symbol, resolve, symbols_of
 
 SEED = Symbol("seed", lower=float("-inf"))
 """Bound to the run's seed in every program."""
@@ -119,6 +119,11 @@ class Value:
     @property
     def constant(self) -> Array | None:
         return None if self.known is None or self.known.dtype != self.dtype else self.known
+
+    def known_sizes(self) -> list[Dim]:
+        """The elements of a known tensor of integers or booleans, in row-major order."""
+        assert self.known is not None
+        return [item if isinstance(item, Size) else int(item) for item in self.known.ravel()]
 
     @property
     def op(self) -> Op | None:

@@ -2,6 +2,9 @@
 
 A size that is known is a plain `int`. Polynomials are kept canonical, so `==` means "provably equal".
 Conditions are sizes too, with the value 0 or 1.
+
+A `Size` is a sum of terms, each an integer times some atoms. An atom is a `Symbol` or a `Call`, such as `min(a, b)`.
+The functions here simplify as they build, by the `bounds` of their arguments, and make a call only where they cannot.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 _MAX_PRODUCT_TERMS = 64  # multiplied out, a product of sums grows exponentially with the rank
-_MAX_RECURSION = 32
+_MAX_RECURSION = 32  # calls that nest deeper are worked out from the inside; see `Call.ahead`
 _MAX_MERGED_DIVISOR = 1 << 31  # merged without end, a chain of strides would overflow
 _serials = itertools.count()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -53,6 +56,7 @@ class Symbol(Atom):
     """An integer that is bound at run time. Checked constraints narrow `lower` or set `alias`."""
 
     refinements = 0
+    """How often any symbol's bounds have changed. What a call has worked out holds until this moves."""
 
     def __init__(self, name: str, lower: float = 0, upper: float = math.inf) -> None:
         super().__init__()
@@ -239,6 +243,9 @@ def _polynomial(terms: dict[Monomial, int]) -> Dim:
     return Size(terms) if any(terms) else terms.get((), 0)
 
 
+# What is known of a size
+
+
 def linear_form(size: Dim) -> tuple[int, Atom, int] | None:
     """`(a, atom, b)` where the size is `a * atom + b`."""
     terms = [(term, factor) for term, factor in _terms(size).items() if term]
@@ -280,6 +287,14 @@ def bounds(size: Dim) -> tuple[float, float]:
     return low, high
 
 
+def is_modest(size: Dim) -> bool:
+    """Whether a tensor's element may be multiplied as a size, which must not overflow or grow into many terms."""
+    return len(size.terms) <= 8 if isinstance(size, Size) else abs(size) < 1 << 31
+
+
+# Arithmetic
+
+
 def product(sizes: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for size in sizes:
@@ -306,6 +321,8 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
         return a // b
     if b < 0:
         return floor_divide(-a, -b)
+    # Multiples of the divisor come out whole, and the rest is put in lowest terms: (8n + 2m + 5) // 4 is
+    # 2n + 1 + m // 2. A quotient of a quotient becomes one.
     whole = {term: factor // b for term, factor in a.terms.items() if not term or factor % b == 0}
     rest = a - _polynomial(whole) * b
     common = math.gcd(b, *(factor for term, factor in _terms(rest).items() if term))
@@ -329,7 +346,7 @@ def _exact_quotient(a: Dim, b: Size) -> Dim | None:
 
     divisor, divisor_factor = leading(b)
     quotient: Dim = 0
-    for _ in range(16):
+    for _ in range(16):  # terms of the quotient; a longer one is no simpler than the call
         if a == 0:
             return quotient
         term, factor = leading(a)
@@ -353,6 +370,7 @@ def round_up(a: Dim, multiple: Dim) -> Dim:
 
 
 def _extreme(function: str, sign: int, sizes: Iterable[Dim]) -> Dim:
+    """Of the candidates, only those stay that no other is sure to beat."""
     kept: list[Dim] = []
     for size in (part for whole in sizes for part in _arguments(function, whole)):
         if not any(bounds((other - size) * sign)[0] >= 0 for other in kept):
@@ -385,6 +403,9 @@ def broadcast(*sizes: Dim) -> Dim:
     return _call("broadcast", *parts) if len(parts) > 1 else (parts[0] if parts else 1)
 
 
+# Conditions
+
+
 @_remembered
 def broadcasts_to(size: Dim, target: Dim) -> Dim:
     return 1 if size == target else either(equal(size, 1), equal(size, target))
@@ -408,11 +429,13 @@ def equal(a: Dim, b: Dim) -> Dim:
     low, high = bounds(difference)
     if low > 0 or high < 0:
         return 0
+    # The sign is made canonical, so that `equal(a, b)` and `equal(b, a)` are one atom.
     first = min((term for term in difference.terms if term), key=lambda term: [atom.serial for atom in term])
     return _call("is_zero", difference if difference.terms[first] > 0 else -difference)
 
 
 def either(a: Dim, b: Dim) -> Dim:
+    """Of two conditions. That both hold is their product, and that one does not is `1 - a`."""
     return a + b - a * b
 
 
@@ -433,6 +456,8 @@ def if_zero(size: Dim, fallback: Dim) -> Dim:
             return size
     return _call("if_zero", size, fallback)
 
+
+# Putting values in for symbols
 
 _FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "floor_divide": floor_divide,

@@ -2,10 +2,12 @@
 
 import math
 
+from convflow.ir.dtypes import is_float
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops.backward.recomputing import recomputed
 from convflow.ops.base import Gradients
+from convflow.ops.builder import refuse
 from convflow.ops.elementwise import Operand
 from convflow.ops.marks import with_gradient
 from convflow.ops.views import stretch
@@ -24,15 +26,16 @@ def leaky_relu(x: Value, slope: Operand) -> Value:
         is_positive = ew.less(0, x)
         return [ew.where(is_positive, dy, ew.multiply(dy, slope)), ew.where(is_positive, 0, ew.chained(dy, x))]
 
+    if isinstance(slope, float) and not slope.is_integer() and not is_float(x.dtype):
+        raise refuse(f"a slope of {slope} needs floating-point numbers, but got ", x, "; cast it first")
     result = ew.where(ew.less(x, 0), ew.multiply(x, slope), x)
     return with_gradient(result, [stretch(each, result.shape) for each in (x, ew.as_value(slope, x.dtype))], gradient)
 
 
-@ew.rounded_once
+@ew.with_derivatives(lambda dy, y, x: ew.chained(dy, ew.sigmoid(x)))
 def softplus(x: Value) -> Value:
     # log(1 + exp(x)), in a form that cannot overflow
-    result = ew.add(relu(x), ew.log1p(ew.exp(ew.negative(ew.absolute(x)))))
-    return with_gradient(result, [x], lambda dy, y, x: [ew.chained(dy, ew.sigmoid(x))])
+    return ew.add(relu(x), ew.log1p(ew.exp(ew.negative(ew.absolute(x)))))
 
 
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
@@ -104,7 +107,7 @@ def hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
     def gradient(dy: Value, y: Value, x: Value) -> Gradients:
         return [ew.where(ew.bitwise_and(ew.less(0, y), ew.less(y, 1)), ew.multiply(dy, alpha), 0)]
 
-    return with_gradient(clip(ew.add(ew.multiply(x, alpha), beta), 0, 1), [x], gradient)
+    return with_gradient(clip(ew.add(ew.multiply(ew.widened_float(x), alpha), beta), 0, 1), [x], gradient)
 
 
 @recomputed

@@ -8,7 +8,7 @@ from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import indexing, joining, reductions, views
-from convflow.ops.builder import emit, normalize_axes, normalize_axis, refuse, require
+from convflow.ops.builder import emit, normalize_axes, normalize_axis, refuse, require, require_equal
 from convflow.ops.sources import positions_along
 
 
@@ -54,8 +54,14 @@ def compress(x: Value, keep: Value, axis: int) -> Value:
 def reverse_sequences(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:
     """The first `lengths[b]` steps of each sequence, backwards; the rest stay."""
     batch_axis, time_axis = normalize_axes([batch_axis, time_axis], x.rank)
-    fits = sizes.equal(lengths.shape[0], x.shape[batch_axis]) if lengths.rank == 1 else 0
-    require(fits, "the lengths ", lengths, f" must have one entry for each place on axis {batch_axis} of ", x)
+    require_equal(
+        lengths.shape,
+        [x.shape[batch_axis]],
+        "the lengths ",
+        lengths,
+        f" must have one entry for each place on axis {batch_axis} of ",
+        x,
+    )
     ends = views.expand_dims(ew.cast(lengths, INT64), [axis for axis in range(x.rank) if axis != batch_axis])
     steps = positions_along(time_axis, x.shape[time_axis], x.rank)
     source = ew.where(ew.less(steps, ends), ew.subtract(ew.subtract(ends, 1), steps), steps)

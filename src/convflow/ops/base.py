@@ -1,4 +1,4 @@
-"""The two kinds of operator."""
+"""The two kinds of operator: the primitives of a typed graph, and the composites of a source graph."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
@@ -28,6 +28,7 @@ class Primitive(Op):
     """For an operator that only moves elements: the operands that they come from."""
 
     def infer(self, *inputs: Value) -> TensorType:
+        """Its shape rule."""
         raise NotImplementedError
 
     def reference(self, *arrays: Array) -> Array:
@@ -62,6 +63,8 @@ class Primitive(Op):
         return self.reference(*arrays)
 
     def map_sizes(self, change: Callable[[Size], Dim]) -> Self:
+        """A copy in which each symbolic size among the attributes is changed."""
+
         def visit(item: Any) -> Any:
             if isinstance(item, Size):
                 return change(item)

@@ -45,6 +45,7 @@ def _image_of_each(x: Value, images: Value) -> Value:
 
 
 def _most(samples: Value) -> Dim:
+    """The largest count that any box needs, as a size of at least 1."""
     bounded = ew.where(ew.less(1, samples), ew.minimum(samples, _MOST_SAMPLES + 1), 1)
     most = size_from(ew.cast(ew.maximum(reduce("maximum", bounded, range(6)), 1), INT64), lower=1)
     require(sizes.at_least(_MOST_SAMPLES, most), f"a box needs more than {_MOST_SAMPLES} samples across one bin")

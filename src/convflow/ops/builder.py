@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,9 +26,13 @@ Rule = Callable[..., Value | None]
 Rules = Mapping[type[Op], Sequence[Rule]]
 MessagePart = str | Dim | Value | Sequence[Dim]
 
-SMALL_ELEMENTS = 64
-_FOLDED_ELEMENTS = 1 << 20
+SMALL_ELEMENTS = 64  # up to so many, a tensor may hold sizes, and equal constants are one value
+_FOLDED_ELEMENTS = 1 << 20  # a larger result folds only if its operands are nearly as large
 _current: ContextVar[Builder] = ContextVar("builder")
+
+
+class TooManyCopiesError(LimitError):
+    """Unlike other errors in a branch, it does not wait for a run that takes the branch."""
 
 
 @dataclass
@@ -38,6 +42,8 @@ class _Scope:
 
 
 class Builder:
+    """Within its `region`, it is the `current` one, to which the functions of `convflow.ops` add their nodes."""
+
     def __init__(self, rules: Rules | None = None) -> None:
         self.rules = rules or {}
         self.origin = Origin("", "")
@@ -46,11 +52,16 @@ class Builder:
         self.differentiates = False
         """Whether the graph asks for gradients, and so needs the marks that guide them."""
         self.trips: list[Dim] = []
+        """The trip's number in each enclosing loop, from which random numbers are drawn."""
         self.shared: ChainMap[Hashable, object] = ChainMap()
+        """What has been built or learnt, by any key. An entry is forgotten with the region that made it."""
         self.binders: dict[Symbol, Node] = {}
+        """The node that binds each symbol."""
         self.expanded: dict[Value, Value] = {}
+        """For each value of the source graph, the typed one that stands for it now."""
         self._scopes: list[_Scope] = []
         self._symbol_numbers = itertools.count()
+        self._copies: Counter[Origin] = Counter()
         self._small: dict[Hashable, Value] = {}
         self._foldable_bytes = limits.MAX_FOLDED_BYTES
         self._accounted: set[Value] = set()  # the constants that have been folded from, or to
@@ -75,6 +86,19 @@ class Builder:
             yield
         finally:
             self.origin = outer
+
+    def count_copy(self) -> None:
+        """Note that a branch or a loop is built for the current node.
+
+        Nodes may share an origin, and a Merge has a branch for each input, so the limit grows with the graph.
+        """
+        self._copies[self.origin] += 1
+        if self._copies[self.origin] > limits.MAX_COPIES + len(self.expanded):
+            raise self.error(
+                f"it would be built over {limits.MAX_COPIES:,} times, for ranks that depend on data or for nested ",
+                f"loops whose sizes change; fix those ranks or sizes, and {limits.SEE_LIMITS}",
+                kind=TooManyCopiesError,
+            )
 
     def visible_nodes(self) -> list[Node]:
         """Those of the regions that are being built, in order."""
@@ -121,6 +145,7 @@ class Builder:
         return node.outputs
 
     def emit(self, op: Primitive, *inputs: Value) -> Value:
+        """The operator's result: one built before, a folded one, a rule's replacement, or else a new node's."""
         key = (op, inputs)
         result = self.shared.get(key)
         if not isinstance(result, Value):
@@ -143,6 +168,9 @@ class Builder:
 
     def _check_size(self, result: TensorType) -> None:
         """Sizes of 0 are left out, since the others still multiply into strides."""
+        if len(result.shape) > limits.MAX_RANK:
+            message = f"it needs a tensor of {len(result.shape)} axes, but {limits.MAX_RANK} is the most"
+            raise self.error(f"{message}; {limits.SEE_LIMITS}", kind=LimitError)
         size = math.prod(size for size in result.shape if isinstance(size, int) and size) * result.dtype.itemsize
         if size > limits.MAX_TENSOR_BYTES:
             limit = f"{limits.MAX_TENSOR_BYTES:,} bytes; {limits.SEE_LIMITS}"
@@ -247,6 +275,12 @@ def require(condition: Dim, *message: MessagePart, kind: type[Error] = InputErro
     current().require(condition, *message, kind=kind)
 
 
+def require_equal(shape: Sequence[Dim], wanted: Sequence[Dim], *message: MessagePart) -> None:
+    """Two shapes must have the same rank and sizes."""
+    for fits in (int(len(shape) == len(wanted)), *map(sizes.equal, shape, wanted)):
+        require(fits, *message)
+
+
 def refuse(*message: MessagePart, kind: type[Error] = ShapeError) -> Error:
     """An error that names the node being built."""
     return current().error(*message, kind=kind)
@@ -254,7 +288,8 @@ def refuse(*message: MessagePart, kind: type[Error] = ShapeError) -> Error:
 
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise refuse(f"axis {axis} is out of range for rank {rank}; it must lie in [{-rank}, {rank - 1}]")
+        remedy = f"it must lie in [{-rank}, {rank - 1}]" if rank else "a scalar has no axes"
+        raise refuse(f"axis {axis} is out of range for rank {rank}; {remedy}")
     return axis % rank
 
 

@@ -43,6 +43,7 @@ UNDEFINED = Choice(())
 
 
 IsOuter = Callable[[Dim], bool]
+"""Tells whether a size exists outside the branch or loop that is being built."""
 
 
 class Bundle(Value):
@@ -71,6 +72,7 @@ def layout_of(value: Value) -> Hashable:
 
 
 def fitted(value: Value, other: Value, is_outer: IsOuter = lambda size: True) -> Value:
+    """`value`, widened if `other` is a bundle that its layout could not hold."""
     if value is UNDEFINED or not isinstance(other, Bundle) or layout_of(value) == other.layout:
         return value
     return other.holding(value, is_outer)
@@ -87,6 +89,7 @@ def flattened(values: Sequence[Value]) -> list[Value]:
 
 
 def regrouped(like: Sequence[Value], parts: Sequence[Value]) -> list[Value]:
+    """The inverse of `flattened(like)`, with other parts."""
     rest = iter(parts)
     return [x.with_parts([next(rest) for _ in x.parts]) if isinstance(x, Bundle) else next(rest) for x in like]
 

@@ -21,7 +21,7 @@ from convflow.ops.sources import constant, size_tensor
 Outline = tuple[int | None, ...]
 """A shape with only its fixed sizes."""
 
-_MAX_UNROLLED = 256
+_MAX_UNROLLED = 256  # pieces of a split that become values of the graph; more are left to a host call
 
 
 def declare_elements(container: Value, outlines: set[Outline]) -> None:

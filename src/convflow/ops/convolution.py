@@ -15,7 +15,7 @@ from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import views
 from convflow.ops.base import Gradients, Primitive, ints
-from convflow.ops.builder import emit, refuse, require, same_dtype
+from convflow.ops.builder import emit, refuse, require, require_equal, same_dtype
 from convflow.ops.facts import static
 from convflow.ops.joining import Padding, pad
 from convflow.ops.matmul import MatMul
@@ -106,6 +106,7 @@ class Conv(Primitive):
         )
 
     def gradient(self, dy: Value, result: Value, inputs: Sequence[Value], wanted: Sequence[bool]) -> Gradients:
+        """The input's is the convolution in the other direction. Transposing also swaps the weights' two factors."""
         x, w = inputs
         back = _to_sizes_of(x, self.windows)
         joined = (back, dy, x) if self.transposed else (self.windows, x, dy)
@@ -245,6 +246,7 @@ def _axes(
 
 def _convolve(op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
     dtype = same_dtype(x, w, *([] if bias is None else [bias]))
+    ew.require_native(dtype)
     if dtype == BOOL:
         raise refuse("cannot convolve ", x, "; cast it to a number first")
     needed = w.shape[0] if op.transposed else w.shape[1] * op.groups
@@ -256,7 +258,14 @@ def _convolve(op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
     wide = compute_dtype(dtype)
     result = emit(op, ew.cast(x, wide), ew.cast(w, wide))
     if bias is not None:
-        fits = sizes.equal(bias.shape[0], result.shape[1]) if bias.rank == 1 else 0
-        require(fits, "the bias ", bias, " must have one value for each of the ", result.shape[1], " output channels")
+        require_equal(
+            bias.shape,
+            [result.shape[1]],
+            "the bias ",
+            bias,
+            " must have one value for each of the ",
+            result.shape[1],
+            " output channels",
+        )
         result = ew.add(result, views.expand_dims(ew.cast(bias, wide), range(1, x.rank - 1)))
     return ew.cast(result, dtype)

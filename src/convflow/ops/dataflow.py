@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL, INT32, Array
 from convflow.ir.graph import Region, TensorType, Value
 from convflow.ir.sizes import Dim
 from convflow.ir.variables import VariableState
 from convflow.ops import control, elementwise, views
 from convflow.ops.base import Composite
-from convflow.ops.builder import current, refuse, require, same_dtype
+from convflow.ops.builder import current, refuse, require_equal, same_dtype
 from convflow.ops.choices import Choice
 from convflow.ops.expansion import expand_region
 from convflow.ops.facts import Undetermined, size_from
@@ -124,8 +123,9 @@ def assigned(old: Value, value: Value, *, adds: bool) -> Value:
     value = elementwise.cast(value, old.dtype)
     if adds:
         return elementwise.add(old, views.broadcast_to(value, old.shape))
-    for fits in (int(old.rank == value.rank), *map(sizes.equal, old.shape, value.shape)):
-        require(fits, "cannot assign ", value, " to a variable of ", old, ": a variable keeps its shape")
+    require_equal(
+        value.shape, old.shape, "cannot assign ", value, " to a variable of ", old, ": a variable keeps its shape"
+    )
     return views.reshape(value, old.shape)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import compute_dtype
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
@@ -44,7 +43,7 @@ def einsum(equation: str, *operands: Value) -> Value:
     """As NumPy's. Of several operands, the pair with the smallest product goes first."""
     inputs, output = _parse(equation, operands)
     dtype = same_dtype(*operands)
-    terms = [_diagonal(ew.cast(x, compute_dtype(dtype)), labels) for x, labels in zip(operands, inputs, strict=True)]
+    terms = [_diagonal(ew.widened(x), labels) for x, labels in zip(operands, inputs, strict=True)]
 
     def needed_beside(*pair: int) -> set[Label]:
         return {*output, *(label for number, term in enumerate(terms) if number not in pair for label in term.labels)}

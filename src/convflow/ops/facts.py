@@ -44,7 +44,7 @@ def sizes_from(value: Value, lower: float = -math.inf) -> Shape:
         raise refuse("expected integers, but got ", value)
     if value.known is not None:
         _require_short(value, value.known.size, _MAX_KNOWN_SIZES)
-        return tuple(sizes.resolve(item) if isinstance(item, Size) else int(item) for item in value.known.flat)
+        return tuple(map(sizes.resolve, value.known_sizes()))
     builder = current()
     if ("sizes", value) not in builder.shared:
         count = static(sizes.product(value.shape), "the number of sizes given")
@@ -62,6 +62,7 @@ def _require_short(value: Value, count: int, limit: int) -> None:
 
 
 def size_from(value: Value, lower: float = -math.inf) -> Dim:
+    """As `sizes_from`, of a tensor with one element."""
     found = sizes_from(value, lower)
     if len(found) != 1:
         raise refuse("expected a single value, but got ", value)
@@ -77,6 +78,7 @@ def static(size: Dim, what: str) -> int:
 
 
 def static_array(value: Value, what: str) -> Array:
+    """As `static`, of a whole tensor. `what` names it in the error, should it depend on data."""
     if value.constant is None:
         demand([value], what)
     return value.constant
@@ -107,7 +109,7 @@ def demand(wanted: Iterable[Value | Symbol], what: str) -> NoReturn:
         elif node is None:
             causes.append(item)
         elif node.op.regions:
-            causes.append(SEED)
+            causes.append(SEED)  # which cannot be fixed, any more than what a branch or a loop yields
         else:
             pending += [*node.inputs, *sizes.symbols_of(node.op.sizes() if isinstance(node.op, Primitive) else ())]
     error = refuse(

@@ -25,8 +25,8 @@ from convflow.ops.matmul import matmul
 from convflow.ops.sliding import unfold
 from convflow.ops.sources import iota, positions_along
 
-_LONGEST_PRODUCT = 512
-_LARGEST_RADIX = 64
+_LONGEST_PRODUCT = 512  # points, for a transform as one matrix
+_LARGEST_RADIX = 64  # about the largest factor that a longer one is split by
 _TILT = 2.0**-56  # radians: less than the rounding of any type
 
 

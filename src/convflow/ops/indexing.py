@@ -22,6 +22,8 @@ from convflow.ops.windows import Box, Part, Reach, Reaches
 Addressing = Sequence[int | Value]
 """For each axis of the data: the axis of the result (or updates) that it follows, or a tensor of positions."""
 
+_ON_BOOLEANS = {"add": "maximum", "multiply": "minimum"}  # "or" and "and", as in NumPy and ONNX Runtime
+
 
 @dataclass(frozen=True)
 class Indexing(Primitive):
@@ -151,7 +153,10 @@ def gather(data: Value, addressing: Addressing, shape: Shape, near: tuple[int, R
 
 
 def scatter(data: Value, addressing: Addressing, updates: Value, combine: str | None = None) -> Value:
-    same_dtype(data, updates)
+    dtype = same_dtype(data, updates)
+    if combine:
+        ew.require_native(dtype)
+        combine = _ON_BOOLEANS.get(combine, combine) if dtype == BOOL else combine
     _require_followed(data, addressing, updates.shape)
     follows, indices = _split_addressing(addressing, updates.shape)
     return emit(Scatter(follows, combine), data, updates, *indices)

@@ -21,7 +21,7 @@ from convflow.ops.windows import Box, Part, Reach, Reaches, shifted
 
 Padding = Sequence[tuple[Dim, Dim]]
 
-_MAX_INTERLEAVED_STEP = 1 << 16
+_MAX_INTERLEAVED_STEP = 1 << 16  # up to this, `spread` writes the zeros after each element; beyond, it gathers
 
 
 @dataclass(frozen=True)

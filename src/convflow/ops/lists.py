@@ -5,6 +5,7 @@ An axis on which they may differ is *ragged*: the rows are as long as the longes
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from typing import Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from convflow.ir.graph import TensorType, Value
 from convflow.ir.sizes import Dim, Shape
 from convflow.ops import control, indexing, joining, views
 from convflow.ops import elementwise as ew
-from convflow.ops.builder import emit, refuse, require
+from convflow.ops.builder import emit, refuse, require, require_equal
 from convflow.ops.choices import Bundle, IsOuter, any_of, any_option
 from convflow.ops.facts import size_from, sizes_from
 from convflow.ops.reductions import reduce, scan
@@ -186,10 +187,13 @@ class TensorList(Bundle):
             raise refuse(f"a list of {self.kind.dtype} tensors cannot hold those of type {elements.dtype}")
         if outline is None:
             return elements
-        wanted = tuple(size if fixed is None else fixed for size, fixed in zip(shape, outline, strict=False))
-        for fits in (int(len(shape) == len(outline)), *map(sizes.equal, shape, wanted)):
-            described = str([-1 if size is None else size for size in outline])
-            require(fits, "an element of shape ", shape, f" does not fit the list's element shape {described}")
+        wanted = [
+            size if fixed is None else fixed for fixed, size in zip(outline, chain(shape, repeat(0)), strict=False)
+        ]
+        described = str([-1 if size is None else size for size in outline])
+        require_equal(
+            shape, wanted, "an element of shape ", shape, f" does not fit the list's element shape {described}"
+        )
         return emit(views.Reshape((elements.shape[0], *wanted)), elements)
 
     def _put(self, indices: Value, elements: Value, length: Dim, grows: bool) -> "TensorList":

@@ -9,7 +9,7 @@ from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import views
 from convflow.ops.base import Gradients
-from convflow.ops.builder import refuse, require
+from convflow.ops.builder import refuse, require, require_equal
 from convflow.ops.joining import pad
 from convflow.ops.marks import with_gradient
 from convflow.ops.reductions import mean, reduce
@@ -66,8 +66,16 @@ def _channels(x: Value) -> Dim:
 
 def _per_channel(x: Value, values: Value, name: str) -> Value:
     channels = _channels(x)
-    fits = sizes.equal(values.shape[0], channels) if values.rank == 1 else 0
-    require(fits, f"the {name} ", values, " must have one value for each of the ", channels, " channels of ", x)
+    require_equal(
+        values.shape,
+        [channels],
+        f"the {name} ",
+        values,
+        " must have one value for each of the ",
+        channels,
+        " channels of ",
+        x,
+    )
     return views.expand_dims(ew.cast(values, compute_dtype(x.dtype)), range(1, x.rank - 1))
 
 

@@ -12,17 +12,17 @@ from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import indexing, views
 from convflow.ops.base import Gradients
-from convflow.ops.builder import refuse, require
+from convflow.ops.builder import refuse, require, require_equal
 from convflow.ops.folding import Sliding, fold
 from convflow.ops.joining import Padding, pad
 from convflow.ops.marks import with_gradient
 from convflow.ops.normalization import lp_norm
-from convflow.ops.reductions import identity_of, mean, reduce
+from convflow.ops.reductions import identity_of, is_extreme, mean, reduce
 from convflow.ops.sliding import unfold
 from convflow.ops.sources import constant, iota, positions_along
 
-_NOWHERE = 1 << 62
-_MOST_OVERLAPS = 8
+_NOWHERE = 1 << 62  # a position that loses every minimum
+_MOST_OVERLAPS = 8  # windows over one element, up to which `overlap_add` sums shifted blocks rather than scatters
 
 Windowing = Callable[[Value, ew.Operand], Value]
 """From a tensor and what lies outside it to its windows: [batch, channels, *counts, *taps]."""
@@ -128,7 +128,7 @@ def _to_first_maximum(dy: Value, largest: Value, taps: Value) -> Gradients:
     window = [size if kept == 1 else 1 for size, kept in zip(taps.shape, largest.shape, strict=True)]
     axes = [axis for axis, size in enumerate(window) if size != 1]
     numbers = ew.cast(iota(window), INT32)
-    found = ew.bitwise_or(ew.equal(taps, largest), ew.not_equal(taps, taps))
+    found = is_extreme(taps, largest)
     first = reduce("minimum", ew.where(found, numbers, constant(identity_of("minimum", INT32))), axes)
     return [ew.where(ew.equal(numbers, first), dy, 0)]
 
@@ -142,7 +142,7 @@ def _maxima(x: Value, windows: Windowing) -> tuple[Value, Value]:
     """The maxima, and the row-major position in its channel of the first of each. A NaN counts as one."""
     taps = windows(x, constant(identity_of("maximum", x.dtype)))
     largest = _largest(taps, _tap_axes(x))
-    found = ew.bitwise_or(ew.equal(taps, largest), ew.not_equal(taps, taps))
+    found = is_extreme(taps, largest)
     candidates = ew.where(found, windows(iota([1, 1, *x.shape[2:]]), _NOWHERE), _NOWHERE)
     return views.squeeze(largest, _tap_axes(x)), reduce("minimum", candidates, _tap_axes(x), keep=False)
 
@@ -242,10 +242,8 @@ def max_unpool(x: Value, indices: Value, shape: Sequence[Dim], leading: int = 2)
     """Zeros of `shape`, with `x` put at `indices`, which count through all axes after the `leading` ones."""
     if not is_integer(indices.dtype) or not x.rank == indices.rank == len(shape):
         raise refuse("input ", x, ", integer indices ", indices, " and the shape ", shape, " must have one rank")
-    for ours, theirs in zip(x.shape, indices.shape, strict=True):
-        require(sizes.equal(ours, theirs), "the indices ", indices, " must have the shape of the input ", x)
-    for ours, theirs in zip(x.shape[:leading], shape, strict=False):
-        require(sizes.equal(ours, theirs), "the shape ", shape, " does not fit the input ", x)
+    require_equal(indices.shape, x.shape, "the indices ", indices, " must have the shape of the input ", x)
+    require_equal(shape[:leading], x.shape[:leading], "the shape ", shape, " does not fit the input ", x)
     shape = views.require_shape(shape)
     room = sizes.product(shape[leading:])
     zeros = ew.full([*shape[:leading], room], 0, x.dtype)

@@ -18,6 +18,7 @@ from convflow.ops.builder import current, refuse, require
 from convflow.ops.sources import constant, iota, size_tensor
 
 _UINT64: DType = np.dtype(np.uint64)
+_DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 def _draw(key: Value, counter: Value) -> Value:
@@ -36,7 +37,7 @@ def _key(stream: str, seed: Dim | None) -> Value:
 
 def _fraction(bits: Value, dtype: DType) -> Value:
     """In [0, 1), from as many top bits as the type has digits."""
-    digits, integer = (53, INT64) if dtype == FLOAT64 else (24, INT32)
+    digits, integer = _DIGITS[dtype.name], INT64 if dtype == FLOAT64 else INT32
     return ew.multiply(ew.cast(ew.cast(ew.shift_right(bits, 64 - digits), integer), dtype), 2.0**-digits)
 
 
@@ -48,7 +49,7 @@ def _require_float(dtype: DType) -> None:
 def uniform(shape: Shape, dtype: DType, stream: str, seed: Dim | None = None) -> Value:
     """`stream` tells apart the nodes that draw; `seed` replaces the run's."""
     _require_float(dtype)
-    return ew.cast(_fraction(_draw(_key(stream, seed), iota(shape)), compute_dtype(dtype)), dtype)
+    return _fraction(_draw(_key(stream, seed), iota(shape)), dtype)
 
 
 def normal(shape: Shape, dtype: DType, stream: str, seed: Dim | None = None) -> Value:

@@ -30,6 +30,11 @@ def identity_of(function: str, dtype: DType) -> Array:
     return np.asarray(low if function == "maximum" else high, dtype)
 
 
+def is_extreme(x: Value, extreme: Value) -> Value:
+    """Which elements a maximum or a minimum came from. A NaN beats any number."""
+    return ew.bitwise_or(ew.equal(x, extreme), ew.isnan(x))
+
+
 class Factors(NamedTuple):
     """A product with its zeros apart, so that a factor can be taken out again.
 
@@ -90,8 +95,8 @@ class Reduce(Primitive):
             own = Factors.of(x)
             whole = Factors(*map(reduce, ("multiply", "add", "add"), own, [self.axes] * 3))
             return [ew.chained(dy, whole.without(own))]
-        is_extreme = ew.bitwise_or(ew.equal(x, result), ew.isnan(x))  # those that tie share the gradient
-        return [ew.where(is_extreme, ew.divide(dy, reduce("add", ew.cast(is_extreme, x.dtype), self.axes)), 0)]
+        ties = is_extreme(x, result)  # those that tie share the gradient
+        return [ew.where(ties, ew.divide(dy, reduce("add", ew.cast(ties, x.dtype), self.axes)), 0)]
 
 
 @dataclass(frozen=True)
@@ -135,17 +140,22 @@ def _drop(x: Value, axes: Sequence[int], keep: bool) -> Value:
 def _widened(x: Value) -> Value:
     if not is_native(x.dtype):
         raise refuse("cannot reduce ", x, "; cast it to a wider real type first")
-    return ew.cast(x, compute_dtype(x.dtype))
+    return ew.widened(x)
+
+
+def _require_defined(function: str, x: Value) -> None:
+    if x.dtype == BOOL and function in ("add", "multiply"):
+        raise refuse("cannot add or multiply ", x, "; cast it to a number first")
 
 
 def reduce(function: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
-    if x.dtype == BOOL and function in ("add", "multiply"):
-        raise refuse("cannot add or multiply ", x, "; cast it to a number first")
+    _require_defined(function, x)
     axes = tuple(sorted(normalize_axes(axes, x.rank)))
     return _drop(ew.cast(emit(Reduce(function, axes), _widened(x)), x.dtype), axes, keep)
 
 
 def scan(function: str, x: Value, axis: int) -> Value:
+    _require_defined(function, x)
     return ew.cast(emit(Scan(function, normalize_axis(axis, x.rank)), _widened(x)), x.dtype)
 
 
@@ -159,7 +169,7 @@ def arg_extreme(function: str, x: Value, axis: int, keep: bool = True, last: boo
     axis = normalize_axis(axis, x.rank)
     size = x.shape[axis]
     require(sizes.at_least(size, 1), f"axis {axis} of ", x, f" is empty, so it has no {function}")
-    found = ew.bitwise_or(ew.equal(x, reduce(function, x, [axis])), ew.not_equal(x, x))
+    found = is_extreme(x, reduce(function, x, [axis]))
     candidates = ew.where(found, positions_along(axis, size, x.rank), -1 if last else size)
     return reduce("maximum" if last else "minimum", candidates, [axis], keep)
 
@@ -167,7 +177,7 @@ def arg_extreme(function: str, x: Value, axis: int, keep: bool = True, last: boo
 def flat_arg_extreme(function: str, x: Value, axes: Sequence[int]) -> Value:
     """As `arg_extreme`, counting through several axes in row-major order. They must not be empty."""
     box = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    found = ew.bitwise_or(ew.equal(x, reduce(function, x, axes)), ew.not_equal(x, x))
+    found = is_extreme(x, reduce(function, x, axes))
     return reduce("minimum", ew.where(found, iota(box), sizes.product(box)), axes, keep=False)
 
 

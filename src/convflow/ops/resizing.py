@@ -33,7 +33,7 @@ _CHOICES = {
     "coordinates": (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
     "rounding": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_unless_shrinking"),
 }
-_LARGEST = 2.0**60
+_LARGEST = 2.0**60  # floats are held to this before they become int64
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from convflow.ir.sizes import Dim, Shape
 from convflow.ops import elementwise as ew
 from convflow.ops import views
 from convflow.ops.activations import clip
-from convflow.ops.builder import refuse, require, same_dtype
+from convflow.ops.builder import refuse, require, require_equal, same_dtype
 from convflow.ops.convolution import ConvOptions, conv, filter_taps
 from convflow.ops.facts import static
 from convflow.ops.indexing import Addressing, gather
@@ -129,8 +129,7 @@ def deformable_conv(
     def per_tap(value: Value, each: int, name: str) -> Value:
         """[batch, offset groups, each, taps, *counts]"""
         wanted = (batch, offset_groups * count * each, *counts)
-        for fits in (int(value.rank == x.rank), *map(sizes.equal, value.shape, wanted)):
-            require(fits, f"the {name} ", value, " must have the shape ", wanted)
+        require_equal(value.shape, wanted, f"the {name} ", value, " must have the shape ", wanted)
         return views.move_axis(
             views.reshape(ew.widened_float(value), [batch, offset_groups, count, each, *counts]), 3, 2
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import INT64, Array, compute_dtype
+from convflow.ir.dtypes import INT64, Array
 from convflow.ir.graph import TensorType, Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
@@ -45,6 +45,7 @@ def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> tuple[V
     axis = normalize_axis(axis, x.rank)
     for fits in (sizes.at_least(count, 0), sizes.at_least(x.shape[axis], count)):
         require(fits, "cannot pick ", count, f" elements along axis {axis} of ", x)
-    rows = ew.cast(views.move_axis(x, axis, -1), compute_dtype(x.dtype))
+    ew.require_native(x.dtype)
+    rows = ew.widened(views.move_axis(x, axis, -1))
     indices = views.move_axis(emit(ArgSort(sizes.resolve(count), largest), rows), -1, axis)
     return indexing.gather(x, indexing.along_axis(x, indices, axis), indices.shape), indices

@@ -25,7 +25,11 @@ def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
     return reduce(lambda total, term: ew.add(ew.multiply(total, x), term), rest, ew.as_value(highest, x.dtype))
 
 
-@ew.rounded_once
+def _gaussian(x: Value, scale: float) -> Value:
+    return ew.exp(ew.multiply(ew.multiply(x, x), scale))
+
+
+@ew.with_derivatives(lambda dy, y, x: ew.chained(dy, ew.multiply(_gaussian(x, -1), -2 / math.sqrt(math.pi))))
 def erfc(x: Value) -> Value:
     """Where `1 - erf` would cancel, by the continued fraction 1 / (1 + (u/2) / (1 + u / (1 + ...))) in u = 1 / x^2."""
     start, depth = (2.5, 48) if x.dtype == FLOAT64 else (1.5, 14)
@@ -55,11 +59,13 @@ def _inverse_erf(y: Value, rest: Value) -> Value:
     return ew.copysign(ew.where(ew.equal(rest, 0), math.inf, z), y)
 
 
+@ew.with_derivatives(lambda dy, y, x: ew.chained(dy, ew.multiply(_gaussian(y, 1), math.sqrt(math.pi) / 2)))
 @_in_float64
-def erfinv(y: Value) -> Value:
-    return _inverse_erf(y, ew.subtract(1, ew.absolute(y)))
+def erfinv(x: Value) -> Value:
+    return _inverse_erf(x, ew.subtract(1, ew.absolute(x)))
 
 
+@ew.with_derivatives(lambda dy, y, p: ew.chained(dy, ew.multiply(_gaussian(y, 0.5), math.sqrt(2 * math.pi))))
 @_in_float64
 def normal_quantile(p: Value) -> Value:
     rest = ew.multiply(ew.minimum(p, ew.subtract(1, p)), 2)
@@ -72,6 +78,7 @@ def _reflected(x: Value) -> tuple[Value, Value, Value]:
     return is_low, ew.where(is_low, ew.subtract(1, x), x), ew.multiply(ew.subtract(x, ew.round_even(x)), math.pi)
 
 
+@ew.with_derivatives(lambda dy, y, x: ew.chained(dy, digamma(x)))
 @_in_float64
 def lgamma(x: Value) -> Value:
     """Stirling's series, after the recurrence has made the argument large."""
@@ -83,7 +90,7 @@ def lgamma(x: Value) -> Value:
     series = ew.divide(_polynomial(ew.divide(1, ew.multiply(z, z)), terms), z)
     leading = ew.add(ew.multiply(ew.subtract(z, 0.5), ew.subtract(ew.log(z), 1)), (math.log(2 * math.pi) - 1) / 2)
     result = ew.subtract(ew.add(leading, series), ew.log(ew.where(is_small, rising, 1)))
-    result = ew.where(ew.equal(ew.absolute(ew.subtract(y, 1.5)), 0.5), 0, result)
+    result = ew.where(ew.equal(ew.absolute(ew.subtract(y, 1.5)), 0.5), 0, result)  # exactly, at 1 and 2
     mirrored = ew.subtract(ew.log(ew.divide(math.pi, ew.absolute(ew.sin(angle)))), result)
     return ew.where(ew.isinf(x), math.inf, ew.where(is_low, mirrored, result))
 

@@ -15,9 +15,8 @@ from convflow.ops.base import Gradients, Primitive, ints
 from convflow.ops.builder import emit, normalize_axes, normalize_axis, refuse, require
 from convflow.ops.windows import Box, NoWindow, Part, Reach, Reaches
 
-_UNBOUNDED = 1 << 62
-
-_FREE_REPEATS = 256
+_UNBOUNDED = 1 << 62  # files write the extreme int64 for "to the end", which would overflow as a size
+_FREE_REPEATS = 256  # in folding, so many elements of a broadcast are charged as one
 
 
 @dataclass(frozen=True)

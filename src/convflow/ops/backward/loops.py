@@ -122,7 +122,12 @@ class _TripSweep(Sweep):
 
 
 class BackwardLoop:
-    """`given` are the gradients of the loop's results."""
+    """`given` are the gradients of the loop's results.
+
+    The reverse loop carries the gradients of the loop's own state (`carried`, by position) and running sums for the
+    `summed` values; what is `deferred` it only stacks. `hoisted` nodes are the same on every trip, so they are copied
+    once, ahead of it, and swept once, after it.
+    """
 
     def __init__(self, sweep: Sweep, node: Node, given: Sequence[Value | None]) -> None:
         self.sweep, self.tapes, (body,) = sweep, Tapes(node), node.op.regions

@@ -40,7 +40,7 @@ class Replay:
     def value(self, old: Value) -> Value:
         if old.known is None or old.constant is not None:
             return self.values.get(old, old)
-        items = [self.size(item) if isinstance(item, sizes.Size) else item for item in old.known.flat]
+        items = [*map(self.size, old.known_sizes())]
         return current().known(np.array(items, object).reshape(old.known.shape), old.dtype)
 
     def stand_in(self, old: Value, new: Value) -> Value:

@@ -37,6 +37,11 @@ def _may_vary(value: Value) -> bool:
     return is_float(dtype) or bool(container_of(dtype)) or not (is_native(dtype) or dtype.kind == "O")
 
 
+def _followed(node: Node) -> Sequence[Value]:
+    """What its gradient may go to: with a rule of its own, not the way that its result was computed."""
+    return node.inputs[1:] if isinstance(node.op, OwnGradient) else node.reads()
+
+
 def _side_by_side(terms: Sequence[Value]) -> Value | None:
     """The sum of the gradients of a split's pieces, each padded with zeros to the whole, is their concatenation."""
     pads = [(term.op, term.operands[0], term.operands[1]) for term in terms if isinstance(term.op, Pad)]
@@ -64,7 +69,7 @@ class Sweep:
 
     def sources(self, node: Node) -> list[Value]:
         """The active values that a node's gradients go to."""
-        reads = node.inputs[1:] if isinstance(node.op, OwnGradient) else node.reads()
+        reads = _followed(node)
         keys = [inner.op.key for inner in Region(nodes=[node]).walk() if isinstance(inner.op, Watched)]
         sinks = [self.sinks[key] for key in keys if key in self.sinks]
         return [value for value in dict.fromkeys([*reads, *sinks]) if value in self.active]
@@ -87,7 +92,7 @@ class Sweep:
     def take(self, value: Value) -> Value | None:
         """A value's whole gradient, once all its readers have been passed."""
         terms = self.terms.pop(value, [])
-        return _side_by_side(terms) or reduce(ew.add, terms) if terms else None
+        return (_side_by_side(terms) or reduce(ew.add, terms)) if terms else None
 
     def total(self, value: Value) -> Value:
         return self.take(value) or zeros(value.shape, value.dtype)
@@ -125,9 +130,11 @@ class Sweep:
 
     def refuse_integer_paths(self, nodes: Sequence[Node], results: Iterable[Value]) -> None:
         """For results that are not active. Zeros would mislead if they are cast from integers that do vary."""
-        varying, rounded_by, cast_from = set(self.active), dict[Value, Node](), dict[Value, Node]()
+        varying = set(self.active)
+        rounded_by: dict[Value, Node] = {}  # for an integer that varies, the node that first made integers
+        cast_from: dict[Value, Node] = {}  # the same node, for a float that was computed from such integers
         for node in nodes:
-            reads = node.inputs[1:] if isinstance(node.op, OwnGradient) else node.reads()
+            reads = _followed(node)
             if varying.isdisjoint(reads):
                 continue
             varying.update(node.outputs)

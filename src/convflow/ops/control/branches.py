@@ -10,7 +10,8 @@ from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL
 from convflow.ir.graph import Check, Region, TensorType, Value
 from convflow.ir.sizes import Dim, Size, Symbol
-from convflow.ops.builder import SMALL_ELEMENTS, current, refuse, same_dtype
+from convflow.ops.base import ints
+from convflow.ops.builder import SMALL_ELEMENTS, TooManyCopiesError, current, refuse, same_dtype
 from convflow.ops.choices import (
     UNDEFINED,
     Bundle,
@@ -77,6 +78,7 @@ def _matching_sides(condition: Dim, if_true: Branch, if_false: Branch) -> tuple[
         return values
 
     while True:
+        current().count_copy()
         sides = _Side(condition, lambda: fitting(if_true)), _Side(1 - condition, lambda: fitting(if_false))
         built = [side for side in sides if side.error is None]
         if sides[0].error and not built:
@@ -122,6 +124,8 @@ class _Side:
                 assume(condition)
                 self.returned = [narrowed(x) if isinstance(x, Bundle) else x for x in build()]
                 self.options = [[*map(options_of, flattened([value]))] for value in self.returned]
+        except TooManyCopiesError:
+            raise
         except Error as error:
             self.error, self.body = error, Region(checks=[Check(0, (str(error),), type(error))])
         self.symbols = self.body.bound_symbols()
@@ -133,7 +137,7 @@ class _Side:
     def passes_on(self, value: Value) -> bool:
         """Whether the value exists outside the branch as well."""
         if value.known is not None and value.constant is None:
-            return self.is_outer(*value.known.flat)
+            return self.is_outer(*value.known_sizes())
         return value not in self.values
 
 
@@ -163,6 +167,7 @@ class _Junction:
         return results
 
     def pairs(self, index: int) -> list[_Pair]:
+        """Options of one rank share an output, except for constants that are kept apart."""
         offered = [[] if side.error else side.results[index] for side in self.sides]
         everything = [*offered[0], *offered[1]]
         if everything:
@@ -200,6 +205,7 @@ class _Junction:
         return lambda: Option(condition(), self.outputs[index], shape)
 
     def condition(self, pair: _Pair) -> Callable[[], Dim]:
+        """When the option holds. If only the branches can tell, that is one more output."""
         inside = [option.condition if option else 0 for option in pair]
         if all(side.is_outer(condition) for side, condition in zip(self.sides, inside, strict=True)):
             return lambda: any_of([both(side.condition, c) for side, c in zip(self.sides, inside, strict=True)])
@@ -207,6 +213,8 @@ class _Junction:
         return lambda: condition_of(self.outputs[index])
 
     def output(self, values: Sequence[Value]) -> int:
+        """Adds an output with a value from each side, and returns its position."""
+
         def joined(a: Dim, b: Dim) -> Dim:
             if a == b and all(side.is_outer(a) for side in self.sides):
                 return a
@@ -228,15 +236,10 @@ def _selected(condition: Dim, a: Value, b: Value) -> Value | None:
     """Two tensors of sizes as one, which keeps folding."""
     if not (_holds_sizes(a) and _holds_sizes(b) and a.shape == b.shape):
         return None
-    assert a.known is not None
-    assert b.known is not None
-    columns = [[item if isinstance(item, Size) else int(item) for item in known.flat] for known in (a.known, b.known)]
-    if any(
-        len(item.terms) > 8 if isinstance(item, Size) else abs(item) >= 1 << 31 for item in (*columns[0], *columns[1])
-    ):
+    if not all(map(sizes.is_modest, (*a.known_sizes(), *b.known_sizes()))):
         return None
-    items = [sizes.select(condition, x, y) for x, y in zip(*columns, strict=True)]
-    return current().known(np.array(items, object).reshape(a.known.shape), a.dtype)
+    items = [sizes.select(condition, x, y) for x, y in zip(a.known_sizes(), b.known_sizes(), strict=True)]
+    return current().known(np.array(items, object).reshape(ints(a.shape)), a.dtype)
 
 
 def for_each_option(choice: Value, build: Callable[[Value], Sequence[Value]], apart: bool = True) -> Sequence[Value]:

@@ -8,7 +8,7 @@ from convflow.ir.dtypes import FLOAT32
 from convflow.ir.graph import TensorType, Value
 from convflow.ir.sizes import Dim, Shape, Symbol
 from convflow.ops import views
-from convflow.ops.builder import current, emit, refuse
+from convflow.ops.builder import TooManyCopiesError, current, emit, refuse
 from convflow.ops.choices import (
     Choice,
     decided,
@@ -61,6 +61,7 @@ def while_loop(
     changing: set[tuple[int, int]] = set()
     held = held_ranks(initial)
     while True:
+        builder.count_copy()
         try:
             with builder.region() as region:
                 trip = builder.symbol("trip")
@@ -70,7 +71,7 @@ def while_loop(
                 again, region.outputs = _one_trip(body, trip.size + peeled, region.inputs, stacked)
                 now_held = held_ranks(region.outputs[: len(initial)])
         except Error as error:
-            if condition == 1:
+            if condition == 1 or isinstance(error, TooManyCopiesError):
                 raise
             return cond(condition, _raiser(error), lambda: [*initial, *[empty(FLOAT32, 1)] * stacked])
         if any(before.rank != after.rank for before, after in zip(initial, region.outputs, strict=False)):
