@@ -181,3 +181,10 @@ def test_results_are_identical_across_runs_and_thread_counts():
     data, _, _ = residual_block(48)
     feeds = {"x": normal(1, 48, 3001)}
     assert len({run(data, feeds, threads=threads)[0].tobytes() for threads in (1, 1, 2, 2, 3, 8)}) == 1
+
+
+def test_distances_that_would_overflow_in_the_kernel_are_refused():
+    feeds, weights = {"x": normal(1, 1, 20)}, {"w": normal(1, 1, 3)}
+    far = model([node("Conv", "x w", strides=[2**62], pads=[2**62, 0])], feeds, weights)
+    with pytest.raises(cf.LimitError, match=r"Conv.*under 2\*\*48"):
+        run(far, feeds)

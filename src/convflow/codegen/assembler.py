@@ -14,7 +14,7 @@ from convflow.codegen.table import Table
 from convflow.codegen.walking.pool import worker_function
 from convflow.codegen.walking.tight_loops import is_tight, loop_function
 from convflow.codegen.walking.walker import walker_function
-from convflow.errors import IndexRangeError
+from convflow.errors import IndexRangeError, LimitError
 from convflow.ir.dtypes import Array, dtype_name, is_handle
 from convflow.ir.executable import (
     ALIGNMENT,
@@ -38,17 +38,21 @@ from convflow.ir.plan import (
     Contract,
     Extend,
     Kernel,
+    Loops,
     Move,
     Plan,
     Repeat,
+    Sort,
     Step,
     Verify,
     WriteSizes,
     walk,
 )
-from convflow.ir.sizes import Dim
+from convflow.ir.sizes import Dim, bounds
 from convflow.stopping import pause
 from convflow.target import Target
+
+_DISTANCE_BITS = 48  # a kernel adds up a tile's worth of strides unchecked, which then cannot overflow
 
 
 def assemble(plan: Plan, target: Target) -> Executable:
@@ -261,20 +265,34 @@ class Assembler:
             if self.addresses.get(buffer) in operands:  # it replaces an operand of its own size
                 self.reserved.add(buffer)
             self.reserve(buffer)
+        for distance in launch.distances:
+            self.check_distance(distance, kernel)
         scratch = table.size(launch.scratch_bytes)
         if launch.scratch_bytes != 0:
-            table.emit(
-                Opcode.RESERVE, self.scratch, table.combine(Opcode.MULTIPLY, [scratch, Register.THREADS]), number
-            )
+            threads: int = Register.THREADS
+            if isinstance(kernel, Sort | Loops):  # a whole row for each thread, of which few may find a task
+                threads = table.combine(Opcode.MIN, [threads, table.size(launch.tasks)])
+            table.emit(Opcode.RESERVE, self.scratch, table.combine(Opcode.MULTIPLY, [scratch, threads]), number)
         words = [
             self.operand(launch.function)[0],
             table.size(launch.tasks),
             table.size(launch.flops),
             self.scratch,
             scratch,
-            table.size(launch.flops * launch.effort),
+            table.size(launch.effort),
         ]
         self.emit_launch(kernel.origins, words, launch.arguments)
+
+    def check_distance(self, distance: Dim, kernel: Kernel) -> None:
+        if max(map(abs, bounds(distance))) < 1 << _DISTANCE_BITS:
+            return
+        if isinstance(distance, int):
+            raise LimitError(
+                f"{kernel.origins[0]}: its window moves or reaches {abs(distance):,} positions; "
+                f"keep strides, padding and dilated filters under 2**{_DISTANCE_BITS}"
+            )
+        # The walker reports a product that overflows, and one instruction is all that a stream's step should pay.
+        self.table.combine(Opcode.MULTIPLY, [self.table.size(distance), self.table.size(1 << 63 - _DISTANCE_BITS)])
 
     def emit_launch(self, origins: list[Origin], descriptor: list[int], arguments: Sequence[LaunchArgument]) -> None:
         operands = [register for argument in arguments for register in self.operand(argument)]

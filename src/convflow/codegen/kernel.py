@@ -4,17 +4,21 @@ A kernel is `void(int64 *arguments, int64 task, void *scratch)`. Sizes and strid
 are 0 or 1, so one compiled kernel serves every launch that differs only in them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from convflow.codegen.builder import I8, I64, POINTER, Code, Function, Index, Reg, Type, is_number
 from convflow.codegen.formats import memory_type
 from convflow.ir import sizes
-from convflow.ir.executable import ALIGNMENT, Argument
+from convflow.ir.executable import ALIGNMENT, FAULT_BIT, Argument
 from convflow.ir.expressions import Buffer, Expr, Load, Strided, parts
 from convflow.ir.graph import Origin
 from convflow.ir.sizes import Dim
 from convflow.target import Target
+
+STRIP_POINTS = 1 << 16
+"""A task that may visit more points looks this often whether it should stop."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,8 @@ class Launch:
     tasks: Dim
     flops: Dim
     scratch_bytes: Dim
-    effort: int = 1  # how many of a contraction's flops take as long as one of these
+    effort: Dim  # see `Descriptor.EFFORT`
+    distances: list[Dim]  # strides, spans and paddings, which no buffer bounds, so the table has to
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ class KernelCode(Code):
         self.words, self.task, self.scratch = self.parameters
         self._arguments: list[LaunchArgument] = []
         self._scratch_bytes: Dim = 0
+        self.distances: list[Dim] = []
 
     def carve(self, size: Dim) -> Reg:
         """Bytes of the thread's scratch memory."""
@@ -134,17 +140,34 @@ class KernelCode(Code):
             box.extents[axis] = 1 if is_number(step, 1) else self.min(step, size - box.starts[axis])
         return box
 
+    @contextmanager
+    def stoppable_loop(self, start: Index, stop: Index, step: int, strip: int | None) -> Iterator[Index]:
+        """As `loop`, but the task ends early if its run has been stopped; see `runtime/long_tasks.py`.
+
+        It looks once for each `strip` of the range, which must be a multiple of `step`; or with None, never.
+        """
+        if strip is None:
+            with self.loop(start, stop, step) as index:
+                yield index
+            return
+        with self.loop(start, stop, strip, certain=True) as first:
+            with self.when(self.value(I64, f"load atomic i64, {self.words} monotonic, align 8").ne(0)):
+                self.leave()
+            with self.loop(first, self.min(first + strip, stop), step) as index:
+                yield index
+
     def report_fault(self, message: Index, index: Reg, size: Index) -> None:
         """Record an index that is out of range, unless another task has, and end this task."""
-        earlier = self.value(I64, f"atomicrmw or {self.words}, i64 {1 << 62} seq_cst")
+        earlier = self.value(I64, f"atomicrmw or {self.words}, i64 {FAULT_BIT} seq_cst")
         with self.when(earlier.eq(0)):
             self.words.store(index, Argument.FAULT_INDEX)
             self.words.store(size, Argument.FAULT_SIZE)
             self.value(I64, f"atomicrmw or {self.words}, {self.index(message)} seq_cst")
         self.leave()
 
-    def launch(self, family: str, tasks: Dim, flops: Dim, effort: int = 1) -> Launch:
-        return Launch(self.finish(family), self._arguments, tasks, flops, self._scratch_bytes, effort)
+    def launch(self, family: str, tasks: Dim, flops: Dim, effort: Dim | None = None) -> Launch:
+        effort = flops if effort is None else effort
+        return Launch(self.finish(family), self._arguments, tasks, flops, self._scratch_bytes, effort, self.distances)
 
 
 def count_tasks(shape: Sequence[Dim], tile: Sequence[Dim]) -> Dim:

@@ -2,13 +2,14 @@
 
 from convflow.codegen.builder import I64, Index, Reg, Variable
 from convflow.codegen.formats import memory_type
-from convflow.codegen.kernel import Address, KernelCode, Launch
+from convflow.codegen.kernel import STRIP_POINTS, Address, KernelCode, Launch
 from convflow.ir import sizes
 from convflow.ir.plan import Sort
 from convflow.target import Target
 
 _TASK_ELEMENTS = 1 << 13
-_EFFORT = 1 << 15  # an element may sink through the whole heap
+# An element of a row is seldom more than compared; one that is wanted sinks through the whole heap.
+_ELEMENT_EFFORT, _WANTED_EFFORT = 1 << 10, 1 << 15
 
 _Entry = tuple[Reg, Reg]
 """A key and a position, which are compared in that order."""
@@ -22,26 +23,27 @@ def emit_sort(kernel: Sort, target: Target) -> Launch:
     length, count = code.argument(kernel.length), code.argument(wanted)
     data = code.argument(Address(source.buffer, source.affine.offset))
     result = code.argument(Address(store.place.buffer, 0))
-    box, heap = code.box([rows], [rows_per_task], [0]), _Heap(code)
+    box, heap = code.box([rows], [rows_per_task], [0]), _Heap(code.carve(16 * wanted))
+    strip = STRIP_POINTS if sizes.bounds(kernel.length)[1] > STRIP_POINTS else None
     with code.loop(box.starts[0], box.starts[0] + box.extents[0]) as row:
 
         def entry(position: Index) -> _Entry:
             key = ordered(data.load(element, row * length + position))
             return ~key if kernel.descending else key, code.index(position)
 
-        with code.loop(0, count) as step:
+        with code.stoppable_loop(0, count, 1, strip) as step:
             heap.sink(entry(count - 1 - step), count - 1 - step, count)
-        with code.loop(count, length) as position:
+        with code.stoppable_loop(count, length, 1, strip) as position:
             candidate = entry(position)
             with code.when(candidate[0] < heap.read(0)[0]):
                 heap.sink(candidate, 0, count)
-        with code.loop(0, count) as step:
+        with code.stoppable_loop(0, count, 1, strip) as step:
             last = count - 1 - step
             result.store(heap.read(0)[1], row * count + last)
             heap.sink(heap.read(last), 0, last)
     tasks = sizes.ceil_divide(rows, rows_per_task) * sizes.minimum(wanted, 1)
-    code.carve(16 * wanted)  # the heap, which is all of the scratch memory
-    return code.launch("sort", tasks, rows * kernel.length, _EFFORT)
+    effort = rows * (kernel.length * _ELEMENT_EFFORT + wanted * _WANTED_EFFORT)
+    return code.launch("sort", tasks, rows * kernel.length, effort)
 
 
 def ordered(value: Reg) -> Reg:
@@ -59,17 +61,17 @@ def follows(a: _Entry, b: _Entry) -> Reg:
 
 
 class _Heap:
-    """In scratch memory, with the last in order at its root."""
+    """Entries of two int64s, with the last in order at its root."""
 
-    def __init__(self, code: KernelCode) -> None:
-        self.code = code
+    def __init__(self, memory: Reg) -> None:
+        self.memory, self.code = memory, memory.code
 
     def read(self, place: Index) -> _Entry:
-        return self.code.scratch.load(I64, place * 2), self.code.scratch.load(I64, place * 2 + 1)
+        return self.memory.load(I64, place * 2), self.memory.load(I64, place * 2 + 1)
 
     def write(self, place: Index, entry: _Entry) -> None:
         for offset, word in enumerate(entry):
-            self.code.scratch.store(word, place * 2 + offset)
+            self.memory.store(word, place * 2 + offset)
 
     def sink(self, entry: _Entry, start: Index, size: Index) -> None:
         """Put the entry at `start`, or as far below it as it belongs."""

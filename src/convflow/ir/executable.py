@@ -11,6 +11,7 @@ from convflow.ir.dtypes import Array
 
 INSTRUCTION_WORDS = 4
 ALIGNMENT = 64
+FAULT_BIT = 1 << 62
 
 
 class Opcode(IntEnum):
@@ -79,13 +80,14 @@ class Register(IntEnum):
     CONSTANTS = 6
     SEED = 7
     LARGEST = 8  # the most bytes that this run has asked of a slot
-    FIRST_FREE = 9
+    WATCHED = 9  # whether another thread stands ready to stop the tasks
+    FIRST_FREE = 10
 
 
 class Argument(IntEnum):
     """The words that a kernel is handed. It reports an index out of range in the first three."""
 
-    FAULT = 0  # bit 62, and the number of a message
+    FAULT = 0  # `FAULT_BIT`, and the number of a message; tasks that may be long end early once it is set
     FAULT_INDEX = 1
     FAULT_SIZE = 2
     FIRST = 3
@@ -101,6 +103,7 @@ class Status(IntEnum):
     FAULTED = 4
     OVERFLOWED = 5
     NEEDS_HOST = 6
+    NEEDS_WATCHING = 7  # a single task of this launch will outlast the time between pauses
 
 
 class PoolField(IntEnum):

@@ -12,6 +12,7 @@ from convflow.runtime.arena import Arena
 from convflow.runtime.host_calls import Heap, HostCaller
 from convflow.runtime.idle_arenas import IdleArenas
 from convflow.runtime.loader import NativeCode
+from convflow.runtime.long_tasks import walk_watched
 from convflow.runtime.threads import pool_address
 from convflow.stopping import pause
 
@@ -115,6 +116,9 @@ class Runner:
     def _serve(self, status: Status, arena: Arena, heap: Heap | None, timings: Array | None) -> None:
         registers, executable = arena.registers, self.executable
         opcode, a, b, c = executable.table[registers[_COUNTER] :][:INSTRUCTION_WORDS].tolist()
+        if status is Status.NEEDS_WATCHING:
+            walk_watched(lambda: self._walk(self._table, registers, arena.arguments), arena)
+            status = Status.FAULTED if arena.arguments[Argument.FAULT] else Status.PAUSED
         if status is Status.NEEDS_MEMORY:
             purpose = f"node {executable.launches[c].name!r}" if c < len(executable.launches) else "a result"
             enlarge = arena.extend if opcode == Opcode.EXTEND else arena.grow

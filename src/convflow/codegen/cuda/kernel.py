@@ -14,7 +14,7 @@ from convflow.codegen.cuda.ptx import TARGET
 from convflow.codegen.kernel import Address
 from convflow.errors import UnsupportedError
 from convflow.ir import sizes
-from convflow.ir.executable import Argument
+from convflow.ir.executable import FAULT_BIT, Argument
 from convflow.ir.expressions import Buffer
 from convflow.ir.graph import Origin
 from convflow.ir.plan import Step
@@ -167,7 +167,7 @@ class GpuCode(Code):
 
     def report_fault(self, origin: Origin, index: Reg, size: Reg) -> None:
         """Record an index that is out of range, unless another has been. The thread goes on, as barriers need."""
-        mark = self.argument(origin, I64) | 1 << 62
+        mark = self.argument(origin, I64) | FAULT_BIT
         pair = self.value(I64, f"cmpxchg {self._fault}, i64 0, {mark} monotonic monotonic")
         with self.when(self.member(pair, 1)):
             self._fault.store(index, Argument.FAULT_INDEX)

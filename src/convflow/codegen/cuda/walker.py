@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from convflow.codegen.builder import I64, Function, Index, Reg
+from convflow.codegen.builder import I64, Function, Reg
 from convflow.codegen.walking.walker import Walker
-from convflow.ir.executable import INSTRUCTION_WORDS, Descriptor, Opcode, Queued, Status
+from convflow.ir.executable import Opcode, Queued, Status
 from convflow.target import Target
 
 _FULL = 1024  # words; few enough that the GPU soon has work, and that a timeout is noticed
@@ -29,22 +29,15 @@ class _QueueingWalker(Walker):
 
     def launch(self, here: Reg, number: Reg, argument_count: Reg) -> None:
         code, queue = self.code, self.arguments
-        descriptor, used = self.table.at(here + INSTRUCTION_WORDS, I64), queue.load(I64)
+        used = queue.load(I64)
         record = queue.at(used + 1, I64)
-
-        def field(word: Index) -> Reg:
-            return self.get(descriptor.load(I64, word))
-
         record.store(number, Queued.NUMBER)
         record.store(argument_count, Queued.ARGUMENT_COUNT)
         for word in range(Queued.FAULT - Queued.KERNEL):
-            record.store(field(word), Queued.KERNEL + word)
-        with code.loop(0, argument_count) as index:
-            pair = 2 * index + Descriptor.ARGUMENTS
-            record.store(field(pair) + field(pair + 1), index + Queued.ARGUMENTS)
+            record.store(self.field(here, word), Queued.KERNEL + word)
+        following = self.copy_arguments(here, argument_count, record.at(Queued.ARGUMENTS, I64))
         used = used + Queued.ARGUMENTS + argument_count
         queue.store(used)
-        following = here + (INSTRUCTION_WORDS + Descriptor.ARGUMENTS) + 2 * argument_count
         with code.when(used >= _FULL):
             self.stop(Status.PAUSED, following)
         self.go_on(following, 1)

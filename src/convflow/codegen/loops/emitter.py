@@ -10,7 +10,7 @@ from convflow.codegen.expressions import (
     roots_of,
     varies_along,
 )
-from convflow.codegen.kernel import KernelCode, Launch, count_tasks
+from convflow.codegen.kernel import STRIP_POINTS, KernelCode, Launch, count_tasks
 from convflow.codegen.loops.axes import with_simplest_axes
 from convflow.codegen.loops.nest import Walk, emit_nest, stashes_for
 from convflow.codegen.loops.transposing import emit_map
@@ -22,7 +22,8 @@ from convflow.target import Target
 
 _TASK_INSTRUCTIONS = 1 << 17  # counted as if scalar: a task then takes some microseconds
 _LOAD_INSTRUCTIONS = 3
-_EFFORT = 32  # it mostly waits for memory
+# Of an instruction at one point. It mostly waits for memory, and a scatter's or a scan's waits barely overlap.
+_EFFORT, _SCALAR_EFFORT = 32, 128
 
 
 @dataclass(eq=False)
@@ -55,7 +56,8 @@ def emit_loops(kernel: Loops, target: Target) -> Launch:
         cursors |= {s.place: corners[s.place].moved(enumerate(boxes)) for s in kernel.stores if s.per_row}
     has_tail = vector_axis is None or any(box[vector_axis] % lanes != 0 for box in (shape, piece or shape))
     stashes = stashes_for(code, roots, shape[kernel.reduced[0]]) if kernel.reduced == (vector_axis,) else {}
-    walk = Walk(extents, order, vector_axis, lanes, has_tail, kernel.reduced, stashes)
+    strips = _strips(shape, [axis for axis in order if axis not in split])
+    walk = Walk(extents, order, vector_axis, lanes, has_tail, kernel.reduced, stashes, strips)
     if kernel.reduced or kernel.serial:
         emit_nest(code, kernel.stores, cursors, walk)
     else:
@@ -63,7 +65,25 @@ def emit_loops(kernel: Loops, target: Target) -> Launch:
     tasks = count_tasks([shape[axis] for axis in split], [tile[axis] for axis in split])
     count = sizes.product(shape)
     tasks = sizes.minimum(count, 1) if kernel.serial else tasks
-    return code.launch("loops", tasks, count * count_operations(roots), _EFFORT)
+    effort = _count_visits(kernel) * (instructions * (_SCALAR_EFFORT if vector_axis is None else _EFFORT))
+    return code.launch("loops", tasks, count * count_operations(roots), effort)
+
+
+def _strips(shape: Shape, whole_axes: list[int]) -> dict[int, int]:
+    """Of the axes that every task walks whole, the innermost at which its points may become too many to wait for."""
+    inside = 1
+    for axis in reversed(whole_axes):
+        most = sizes.bounds(shape[axis])[1]
+        if inside * most > STRIP_POINTS:
+            return {axis: STRIP_POINTS // inside}
+        inside *= max(int(most), 1)
+    return {}
+
+
+def _count_visits(kernel: Loops) -> Dim:
+    """Its points, but an empty reduced axis still leaves the loops around it to run."""
+    inner = kernel.reduced[1:]
+    return sizes.product(sizes.maximum(size, 1) if axis in inner else size for axis, size in enumerate(kernel.shape))
 
 
 def _vector_axis(kernel: Loops, plausible: list[int]) -> int | None:

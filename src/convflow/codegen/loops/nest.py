@@ -34,6 +34,7 @@ class Walk:
     has_tail: bool = True
     reduced: Sequence[int] = ()
     stashes: Mapping[Expr, Reg] = field(default_factory=dict)  # room for a row of terms that a later pass needs again
+    strips: Mapping[int, int] = field(default_factory=dict)  # by axis, as `KernelCode.stoppable_loop` takes them
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class _Nest:
             if self.depends[part] <= outer.open_axes:
                 self.evaluate(part, outer)
         code, axis, lanes = self.code, axes[0], self.walk.lanes
-        extent = self.walk.extents[axis]
+        extent, strip = self.walk.extents[axis], self.walk.strips.get(axis)
 
         def inside(index: Index, vector: Vector | None) -> Iterator[_Point]:
             cursors = {leaf: cursor.moved([(axis, index)]) for leaf, cursor in outer.cursors.items()}
@@ -119,12 +120,12 @@ class _Nest:
             )
 
         if axis != self.walk.vector_axis:
-            with code.loop(0, extent) as index:
+            with code.stoppable_loop(0, extent, 1, strip) as index:
                 yield from inside(index, outer.vector)
             return
         whole = extent & -lanes if self.walk.has_tail else extent
         if not is_number(whole, 0):
-            with code.loop(0, whole, lanes) as index:
+            with code.stoppable_loop(0, whole, lanes, strip) as index:
                 yield from inside(index, Vector(axis, lanes))
         if self.walk.has_tail and not is_number(extent - whole, 0):
             with code.when(code.index(extent) > whole):

@@ -72,6 +72,7 @@ class Workspace:
         self.sources = {} if staged else code.cursors([kernel.source])
         outside = code.cursors(roots_of(kernel.stores), without=kernel.sums)
         self.operands = {leaf: cursor.moved(enumerate(self.box.starts)) for leaf, cursor in outside.items()}
+        code.distances += [each for window in self.op.windows for each in (window.stride, window.span, window.before)]
         self.corners = [
             start * axis.stride - code.size(window.before)
             for start, axis, window in zip(self.box.starts, self.axes, self.op.windows, strict=False)

@@ -107,33 +107,40 @@ def worker_function(target: Target) -> Function:
     return code.finish("worker")
 
 
-def run_tasks(code: Code, pool: Reg, threads: Reg, job: dict[PoolField, Reg], count: Reg) -> None:
-    """Run `count` tasks. A caller that finds the pool in use runs them all itself."""
+def run_tasks(code: Code, pool: Reg, threads: Reg, job: dict[PoolField, Reg], left: Reg, per_thread: Reg) -> Reg:
+    """Run some of the tasks that are `left`, and return how many. A caller that finds the pool in use works alone."""
     shared = Variable(code.constant(BOOL, False))
-    with code.when((threads > 1) & (count > 1)):
+    with code.when((threads > 1) & (left > 1)):
         shared.value = _change("xchg", pool, PoolField.BUSY, 1).eq(0)
+    count = code.index(code.min(left, code.select(shared.value, threads * per_thread, per_thread)))
     for parallel in code.either(shared.value):
-        if not parallel:
+        if parallel:
+            _share(code, pool, code.index(code.min(threads, count)), job, count)
+        else:
             with code.loop(0, count) as task:
                 arguments = job[PoolField.ARGUMENTS], job[PoolField.FIRST_TASK] + task, job[PoolField.SCRATCH]
                 code.call(job[PoolField.KERNEL], None, *arguments)
-            continue
-        for field, value in (*job.items(), (PoolField.COUNT, count)):
-            pool.store(value, field)
-        _change("xchg", pool, PoolField.DONE, 0)
-        _change("xchg", pool, PoolField.TICKETS, threads << 2 * _TASK_BITS | count)
-        with code.loop(1, code.min(threads, count)) as thread:
-            record = pool.at(thread * WorkerField.WORDS + PoolField.WORKERS, I64)
-            with code.when(_read(record, WorkerField.ASLEEP).ne(0)):
-                mutex = record.at(WorkerField.MUTEX, I64)
-                code.call("pthread_mutex_lock", I32, mutex)
-                _change("xchg", record, WorkerField.ASLEEP, 0)
-                code.call("pthread_mutex_unlock", I32, mutex)
-                code.call("pthread_cond_signal", I32, record.at(WorkerField.CONDITION, I64))
-        _work(code, pool, 0)
-        spins = Variable(code.index(0))
-        with code.forever() as stop:
-            with code.when(_read(pool, PoolField.DONE).eq(count)):
-                stop()
-            _spin(code, spins)
-        _change("xchg", pool, PoolField.BUSY, 0)
+    return count
+
+
+def _share(code: Code, pool: Reg, threads: Reg, job: dict[PoolField, Reg], count: Reg) -> None:
+    """Offer the tasks to the first `threads`, take part, and free the pool once all are done."""
+    for field, value in (*job.items(), (PoolField.COUNT, count)):
+        pool.store(value, field)
+    _change("xchg", pool, PoolField.DONE, 0)
+    _change("xchg", pool, PoolField.TICKETS, threads << 2 * _TASK_BITS | count)
+    with code.loop(1, threads) as thread:
+        record = pool.at(thread * WorkerField.WORDS + PoolField.WORKERS, I64)
+        with code.when(_read(record, WorkerField.ASLEEP).ne(0)):
+            mutex = record.at(WorkerField.MUTEX, I64)
+            code.call("pthread_mutex_lock", I32, mutex)
+            _change("xchg", record, WorkerField.ASLEEP, 0)
+            code.call("pthread_mutex_unlock", I32, mutex)
+            code.call("pthread_cond_signal", I32, record.at(WorkerField.CONDITION, I64))
+    _work(code, pool, 0)
+    spins = Variable(code.index(0))
+    with code.forever() as stop:
+        with code.when(_read(pool, PoolField.DONE).eq(count)):
+            stop()
+        _spin(code, spins)
+    _change("xchg", pool, PoolField.BUSY, 0)

@@ -1,7 +1,7 @@
 """The walker: the one function that runs every program's table. See `convflow.ir.executable`."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from convflow.codegen.builder import I64, POINTER, Code, Function, Index, Reg, Variable
 from convflow.codegen.functions import floor_divide
@@ -116,23 +116,28 @@ class Walker:
             case _:
                 self.registers.store(compute(opcode, get(b), get(c), lambda: self.stop(Status.OVERFLOWED, here)), a)
 
+    def field(self, here: Reg, word: Index) -> Reg:
+        """The value of the register that a word of a launch's descriptor names."""
+        return self.get(self.table.at(here, I64).load(I64, word + INSTRUCTION_WORDS))
+
+    def copy_arguments(self, here: Reg, count: Reg, words: Reg) -> Reg:
+        """Returns where the instruction after this launch is."""
+        with self.code.loop(0, count) as index:
+            pair = 2 * index + Descriptor.ARGUMENTS
+            words.store(self.field(here, pair) + self.field(here, pair + 1), index)
+        return here + (INSTRUCTION_WORDS + Descriptor.ARGUMENTS) + 2 * count
+
     def launch(self, here: Reg, number: Reg, argument_count: Reg) -> None:
-        code, get = self.code, self.get
-        descriptor = self.table.at(here + INSTRUCTION_WORDS, I64)
-
-        def field(word: Index) -> Reg:
-            return get(descriptor.load(I64, word))
-
-        with code.loop(0, argument_count) as index:
-            word = 2 * index + Descriptor.ARGUMENTS
-            self.arguments.store(field(word) + field(word + 1), index + Argument.FIRST)
+        """Run one batch of its tasks. The walker comes back to this instruction until none is left."""
+        code, get, field = self.code, self.get, partial(self.field, here)
+        following = self.copy_arguments(here, argument_count, self.arguments.at(Argument.FIRST, I64))
         tasks, first, threads = field(Descriptor.TASKS), get(Register.NEXT_TASK), get(Register.THREADS)
         effort, per_thread = field(Descriptor.EFFORT), Variable(code.index(_TASKS_PER_THREAD))
         with code.when(effort > _EFFORT_PER_THREAD):
             affordable = tasks // (effort // _EFFORT_PER_THREAD)
+            with code.when(affordable.eq(0) & get(Register.WATCHED).eq(0)):
+                self.stop(Status.NEEDS_WATCHING, here)
             per_thread.value = code.index(code.min(code.max(affordable, 1), _TASKS_PER_THREAD))
-        count = code.index(code.min(tasks - first, threads * per_thread.value))
-        finished = (first + count).eq(tasks)
         timings, started = get(Register.TIMINGS), Variable(code.index(0))
         with code.when(timings.ne(0)):
             started.value = now(code)
@@ -143,7 +148,8 @@ class Walker:
             PoolField.SCRATCH: field(Descriptor.SCRATCH).to(POINTER),
             PoolField.SCRATCH_PER_THREAD: field(Descriptor.SCRATCH_PER_THREAD),
         }
-        run_tasks(code, get(Register.POOL).to(POINTER), threads, job, count)
+        count = run_tasks(code, get(Register.POOL).to(POINTER), threads, job, tasks - first, per_thread.value)
+        finished = (first + count).eq(tasks)
         with code.when(timings.ne(0)):
             row = timings.to(POINTER).at(3 * number, I64)
             amounts = now(code) - started.value, code.select(finished, field(Descriptor.FLOPS), 0), finished.to(I64)
@@ -152,6 +158,5 @@ class Walker:
         with code.when(self.arguments.load(I64, Argument.FAULT).ne(0)):
             self.stop(Status.FAULTED, here)
         self.registers.store(code.select(finished, 0, first + count), Register.NEXT_TASK)
-        following = here + (INSTRUCTION_WORDS + Descriptor.ARGUMENTS) + 2 * argument_count
         is_long = (count > 1) | (effort > _NOTABLE_EFFORT)
         self.go_on(code.select(finished, following, here), code.select(is_long, _STEPS_BETWEEN_CLOCKS, 1))
