@@ -110,6 +110,6 @@ def test_an_unreachable_cluster_is_given_up_and_costs_no_result(cli, tmp_path):
         reserved.bind((LOOPBACK, 0))
         address, environment = f"{LOOPBACK}:{reserved.getsockname()[1]}", OFFLINE | {"RAY_TMPDIR": str(tmp_path)}
         with started(SimpleNamespace(address=address, environment=os.environ | environment), "--seed 1") as command:
-            (said,) = ended(command, 2).splitlines()
+            said = ended(command, 2).splitlines()[-1]  # after Ray's own warnings
     assert f"cannot join the Ray cluster at {address}" in said
     assert contents("out") == before

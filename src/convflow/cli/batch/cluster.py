@@ -21,8 +21,8 @@ from convflow.formats import hub
 _RETRIES = 3  # Ray's default is no limit, so a file that kills its worker would be tried for ever
 _MOST_IN_A_BLOCK = 16  # a block is reported, and done again after a death, as a whole
 _BLOCKS_FOR_AN_ACTOR = 8  # at least, so that the actors end at about the same time
-# Left to itself, Ray knocks at an address where nothing answers for over ten minutes, and logs each try.
-_CONNECTING = {"RAY_NUM_REDIS_GET_RETRIES": "1", "RAY_py_gcs_connect_timeout_s": "10", "RAY_BACKEND_LOG_LEVEL": "error"}
+# Left to itself, Ray knocks at an address where nothing answers for over ten minutes.
+_CONNECTING = {"RAY_NUM_REDIS_GET_RETRIES": "1", "RAY_py_gcs_connect_timeout_s": "10"}
 
 
 class Cluster:
