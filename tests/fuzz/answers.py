@@ -1,12 +1,35 @@
 """Checks any model's answers: with its feeds made constants, it folds by the primitives' NumPy references."""
 
 import copy
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import onnx
 from support.tensorflow import GraphDef
 
 from convflow.ir.dtypes import is_float
+from convflow.ops.elementwise import Elementwise
+
+
+class UndefinedError(BaseException):
+    """There is no right answer."""
+
+
+@contextmanager
+def only_defined_casts():
+    """A float that does not fit an integer type may become any value of it."""
+    reference = Elementwise.reference
+
+    def checked(op, *arrays):
+        if op.function == "cast" and op.dtype.kind in "iu" and is_float(arrays[0].dtype):
+            x, bounds = arrays[0].astype(np.float64), np.iinfo(op.dtype)
+            if not np.all((x > bounds.min - 1) & (x < bounds.max + 1)):
+                raise UndefinedError
+        return reference(op, *arrays)
+
+    with mock.patch.object(Elementwise, "reference", checked):
+        yield
 
 
 def onnx_with_constants(model, feeds):

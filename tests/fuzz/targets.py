@@ -54,7 +54,8 @@ def _run(rng, source, feeds, outputs):
 def _compare(proto, feeds, outputs, with_constants):
     compiled = _results(proto.SerializeToString(deterministic=True), feeds, outputs)
     proto, rest = with_constants(proto, feeds)
-    folded = _results(proto.SerializeToString(deterministic=True), rest, outputs)
+    with answers.only_defined_casts():
+        folded = _results(proto.SerializeToString(deterministic=True), rest, outputs)
     try:
         answers.assert_same_results(compiled, folded)
     except AssertionError as error:
@@ -218,6 +219,8 @@ def attempt(seed, corpus, folder, only=""):
         target(random.Random(seed), corpus, folder)
     except _TranslatedError:
         return "translated"
+    except answers.UndefinedError:
+        return "undefined"
     except cf.Error:
         if target is compiled_graph:
             raise
