@@ -8,23 +8,30 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from support.models import assert_same, model, node, normal, run, session
 from support.primitives import arity, build_region
+from support.tensorflow import GraphDef
 
 import convflow as cf
 import convflow.ops
 from convflow.codegen.functions import EMITTERS
+from convflow.formats.onnx import registry as onnx_registry
 from convflow.formats.onnx.writing.primitives import write_primitive
 from convflow.formats.onnx.writing.regions import model_of
+from convflow.formats.tensorflow import registry as tensorflow_registry
 from convflow.frontend.options import check_options
-from convflow.ir.graph import Region, TensorInfo
+from convflow.ir.dtypes import FLOAT32
+from convflow.ir.graph import Region, TensorInfo, Value
 from convflow.ops import elementwise as ew
-from convflow.ops import special
+from convflow.ops import reductions, special
 from convflow.ops.backward.sweep import Sweep
 from convflow.ops.base import Primitive
 from convflow.ops.builder import current
 from convflow.ops.interpreter import interpret
+from convflow.ops.sources import constant
 from convflow.transforms.lowering.rules import lowering_rules
 from convflow.transforms.rebuild import rebuild
 from convflow.transforms.scheduling import scheduler
@@ -157,3 +164,44 @@ def test_special_functions_have_their_slopes_where_their_series_have_kinks(ours,
     x = torch.tensor(points, dtype=torch.float64, requires_grad=True)
     theirs(x).sum().backward()
     np.testing.assert_allclose(value_and_gradients(ours, x.detach().numpy())[1][0], x.grad, rtol=1e-10)
+
+
+@pytest.fixture
+def recipes(monkeypatch):
+    """The names that the manual's examples define, with their operators in copies of the registries."""
+    for name in ("onnx", "tensorflow"):
+        importlib.import_module(f"convflow.formats.{name}.operators")
+    for registry, key in ((onnx_registry, ("ai.onnx.ml", "Scaler")), (tensorflow_registry, "L2Loss")):
+        monkeypatch.setattr(registry, "TRANSLATIONS", {k: v for k, v in registry.TRANSLATIONS.items() if k != key})
+    section = MANUAL.read_text().partition("### An operator")[2].partition("\n### ")[0]
+    names = {"onnx_op": onnx_registry.onnx_op, "tf_op": tensorflow_registry.tf_op, "constant": constant}
+    names |= {"Value": Value, "FLOAT32": FLOAT32, "ew": ew, "reductions": reductions}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)), names)
+    return names
+
+
+@pytest.mark.slow
+def test_the_onnx_recipe_runs_streams_and_differentiates(recipes):
+    x = normal(7, 2)
+    scaler = node("Scaler", "x", domain="ai.onnx.ml", offset=[1.0, 2], scale=[3.0, 4])
+    proto = onnx.load_from_string(model([scaler], {"x": x}, open_axes=[0]))
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    (expected,), graph = session(proto.SerializeToString()).run(None, {"x": x}), cf.load(proto.SerializeToString())
+    assert_same(run(cf.compile(graph), {"x": x})[0], expected)
+    stream = cf.stream(graph, {"x": 0})
+    assert_same(np.concatenate([stream.push({"x": piece})["y"] for piece in (x[:3], x[3:])]), expected)
+    (gradient,) = value_and_gradients(lambda x: recipes["scaler"](x, offset=[1, 2], scale=[3, 4]), x)[1]
+    assert_same(gradient, np.tile(np.float32([3, 4]), (7, 1)))
+
+
+def test_the_tensorflow_recipe(recipes):
+    graph, x = GraphDef(), normal(3, 4)
+    loss = graph.add("L2Loss", graph.placeholder("x", shape=[3, 4]))
+    np.testing.assert_allclose(graph.run([loss], {"x": x})[0], np.sum(x * x) / 2, rtol=1e-6)
+
+
+def test_the_recipe_for_a_derivative(recipes):
+    p = torch.tensor([0.1, 0.5, 0.99], dtype=torch.float64, requires_grad=True)
+    torch.logit(p).sum().backward()
+    value, (gradient,) = value_and_gradients(recipes["logit"], p.detach().numpy())
+    np.testing.assert_allclose([value, gradient], [torch.logit(p).detach(), p.grad], atol=1e-12)
