@@ -6,6 +6,7 @@ also needed would otherwise run twice.
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -45,52 +46,69 @@ def _per_channel(value: Value, axis: int | None) -> Array | None:
     return distinct.ravel().astype(np.float64)
 
 
+@dataclass
+class _Scaling:
+    """`last` makes `sums * scale + shift`, with its channels along `axis`. `moves` are the views on the way there."""
+
+    last: Node
+    scale: Array
+    shift: Array
+    axis: int | None
+    moves: list[Node]
+
+
+def _scaling_of(sums: Value, users: Mapping[Value, list[Node | None]]) -> _Scaling | None:
+    """Follows a convolution's result for as long as its only user scales, shifts or moves its channels."""
+    value, scale, shift = sums, np.ones(1), np.zeros(1)
+    axis: int | None = 1
+    found, moves, passed = None, list[Node](), 0
+    while len(users[value]) == 1 and (user := users[value][0]) and user.outputs:
+        if (order := kept_axes(user.outputs[0])) is not None:
+            # As in a channels-last graph. A view moves the channels' axis, or drops it if its size is 1.
+            value, axis = user.outputs[0], order.index(axis) if axis is not None and axis in order else None
+            moves.append(user)
+            continue
+        if not isinstance(user.op, Elementwise) or len(user.inputs) != 2:
+            break
+        is_first = user.inputs[0] is value
+        if (term := _per_channel(user.inputs[1 if is_first else 0], axis)) is None:
+            break
+        match user.op.function:
+            case "add":
+                shift = shift + term
+            case "subtract":
+                scale, shift = (scale, shift - term) if is_first else (-scale, term - shift)
+            case "multiply":
+                scale, shift = scale * term, shift * term
+            case "divide" if is_first:
+                scale, shift = scale / term, shift / term
+            case _:
+                break
+        value, found, passed = user.outputs[0], _Scaling(user, scale, shift, axis, moves), len(moves)
+    del moves[passed:]
+    return found
+
+
 def _fold(conv: Node, op: Conv, users: Mapping[Value, list[Node | None]]) -> Node | None:
     """Returns the new node that broadcasts the bias."""
     (x, w), (sums,) = conv.inputs, conv.outputs
     if w.constant is None or not is_float(w.dtype) or not w.constant.size:
         return None
-    value, last, scale, shift = sums, None, np.ones(1), np.zeros(1)
-    # Views may lie between the steps, as in a channels-last graph. They move the channels' axis, or drop it if it is 1.
-    axis: int | None = 1
-    last_axis, passed, moves = axis, list[Node](), list[Node]()
     with np.errstate(all="ignore"):
-        while len(users[value]) == 1 and (user := users[value][0]) and user.outputs:
-            if (order := kept_axes(user.outputs[0])) is not None:
-                value, axis = user.outputs[0], order.index(axis) if axis is not None and axis in order else None
-                passed.append(user)
-                continue
-            if not isinstance(user.op, Elementwise):
-                break
-            is_first = user.inputs[0] is value
-            term = _per_channel(user.inputs[is_first], axis) if len(user.inputs) == 2 else None
-            if term is None:
-                break
-            match user.op.function:
-                case "add":
-                    shift = shift + term
-                case "subtract":
-                    scale, shift = (scale, shift - term) if is_first else (-scale, term - shift)
-                case "multiply":
-                    scale, shift = scale * term, shift * term
-                case "divide" if is_first:
-                    scale, shift = scale / term, shift / term
-                case _:
-                    break
-            value, last, last_axis, moves = user.outputs[0], user, axis, passed.copy()
-        if last is None or (scale == 1).all():
+        scaling = _scaling_of(sums, users)
+        if scaling is None or (scaling.scale == 1).all():
             return None
-        weights, bias = _scaled_weights(op, w.constant, scale), shift.astype(w.dtype)
+        weights, bias = _scaled_weights(op, w.constant, scaling.scale), scaling.shift.astype(w.dtype)
     # A weight that overflows or vanishes would change which results are finite.
-    if not (np.isfinite(weights).all() and np.isfinite(bias).all() and scale.all()):
+    if not (np.isfinite(weights).all() and np.isfinite(bias).all() and scaling.scale.all()):
         return None
     conv.inputs = (x, Value.of(weights))
-    for move in moves:
+    for move in scaling.moves:
         move.inputs, (sums,) = (sums,), move.outputs
-    bias = bias.reshape([-1 if other == last_axis else 1 for other in range(sums.rank)])
-    spread = Node(Broadcast(sums.shape), (Value.of(bias),), last.origin)
+    bias = bias.reshape([-1 if axis == scaling.axis else 1 for axis in range(sums.rank)])
+    spread = Node(Broadcast(sums.shape), (Value.of(bias),), scaling.last.origin)
     spread.outputs = (Value(sums.type, producer=spread),)
-    last.op, last.inputs = Elementwise("add", w.dtype), (sums, spread.outputs[0])
+    scaling.last.op, scaling.last.inputs = Elementwise("add", w.dtype), (sums, spread.outputs[0])
     return spread
 
 

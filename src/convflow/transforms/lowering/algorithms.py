@@ -17,7 +17,9 @@ _FMA_LATENCY = 4
 _MAX_ROWS = 8  # each row takes an address register
 _MAX_DILATED_TILE = 96  # positions; a task must hold several whole tiles
 _WEIGHT_BYTES_PER_CYCLE = 6  # from memory, where a model's weights mostly are
-_LEAST_GAIN = 1.03
+_LEAST_GAIN = 1.03  # for which a transform is worth its rounding errors
+_SHORTEST_SUM = 96  # terms; a transform that is accurate only in shorter sums is not used
+_TRANSPOSING = 0.8  # cycles for each element that is staged or stored across the way it lies
 _PRICE_OF_ERROR = 0.06  # the share of time that is worth paying for one unit less of amplification
 _SPARSE_OVERHEAD = 0.2  # of skipping zeros, as a share of the direct time
 _SPARSE_PRICE = 1.15  # of a product whose weights are loaded for it alone
@@ -49,6 +51,7 @@ class Layer:
 
 
 def _multiplying(layer: Layer, tile: RegisterTile, rows: int, depth: int) -> float:
+    """For all outputs at `rows` positions, each a sum of `depth` products."""
     height = min(rows, tile.rows)
     products = height * tile.columns
     fetched = tile.columns + (products if tile.across is Lanes.GROUPS else height)
@@ -75,6 +78,7 @@ def register_tiles(target: Target, itemsize: int) -> list[RegisterTile]:
 
 
 def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool, channels_first: bool) -> RegisterTile:
+    """`plain_groups` if there is one axis of groups and it is not broadcast, so that vectors can run along it."""
     *outer, length = layer.sizes
 
     def cycles(tile: RegisterTile) -> float:
@@ -82,7 +86,9 @@ def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool,
         multiplying = _multiplying(layer, tile, rows, layer.channels * layer.taps)
         along_positions = tile.across is Lanes.POSITIONS
         # Elements move a vector at a time where the lanes run as memory does, and must be transposed where not.
-        moving = (layer.groups * (layer.channels + layer.outputs) - 2) * 0.8 * (along_positions != channels_first)
+        moving = (
+            (layer.groups * (layer.channels + layer.outputs) - 2) * _TRANSPOSING * (along_positions != channels_first)
+        )
         moving += layer.groups * 6 * (tile.across is Lanes.OUTPUTS)
         return multiplying * (1.25 if along_positions else 1) + math.prod(layer.sizes) * moving
 
@@ -92,6 +98,7 @@ def choose_tile(layer: Layer, target: Target, itemsize: int, plain_groups: bool,
 
 
 def _transforms_for(window: Window) -> list[Winograd | None]:
+    """The direct way, then those that take each phase's taps whole, then those that cut them into pieces."""
     taps = -(-window.taps // window.stride)
     if taps < 2 or (window.stride > 1 and window.dilation > 1):
         return [None]
@@ -100,7 +107,13 @@ def _transforms_for(window: Window) -> list[Winograd | None]:
     return [None, *(option for option in whole + pieces if option.outputs * window.dilation <= _MAX_DILATED_TILE)]
 
 
+def _transforming(transform: Winograd) -> float:
+    """For each vector that goes to or from Winograd's points."""
+    return 2.5 + transform.points / 5
+
+
 def _cycles(layer: Layer, tile: RegisterTile, transforms: Transforms) -> float:
+    """For the whole layer. Computing and fetching the weights mostly overlap."""
     planes, rows, taps, moved = 1, 1, 1, 0.0
     spread = math.prod(window.stride for window in layer.windows)
     vectors = math.ceil(layer.channels / tile.lanes) * spread + math.ceil(layer.outputs / tile.lanes)
@@ -112,7 +125,7 @@ def _cycles(layer: Layer, tile: RegisterTile, transforms: Transforms) -> float:
         planes, taps = planes * transform.points, taps * transform.pieces * window.stride
         rows *= math.ceil(size / (transform.outputs * window.dilation)) * window.dilation
         growth *= transform.points / transform.outputs
-        moved += growth * vectors * (2.5 + transform.points / 5)
+        moved += growth * vectors * _transforming(transform)
     depth = taps * layer.channels
     sums = math.ceil(depth / longest_sum(transforms))
     computing = planes * sums * _multiplying(layer, tile, rows, depth // sums)
@@ -137,7 +150,7 @@ def choose_transforms(layer: Layer, tile: RegisterTile) -> Transforms:
             [None] if w.stride > 1 and w.taps < 2 * w.stride else axis
             for w, axis in zip(layer.windows, choices, strict=True)
         ]
-    accurate = (option for option in itertools.product(*choices) if longest_sum(option) >= 96)
+    accurate = (option for option in itertools.product(*choices) if longest_sum(option) >= _SHORTEST_SUM)
     best = min(accurate, key=cycles)
     return best if cycles(best) * _LEAST_GAIN < cycles(direct) else ()
 
@@ -167,15 +180,15 @@ def _correlating(layer: Layer, tile: RegisterTile, taps: float) -> float:
     one_vector = replace(layer, groups=1, outputs=1)
     each = _multiplying(one_vector, replace(tile, across=Lanes.GROUPS), rows, _CORRELATION_DEPTH) / _CORRELATION_DEPTH
     filled = layer.sizes[-1] / math.ceil(layer.sizes[-1] / tile.lanes)
-    return layer.groups * (layer.outputs * each / filled + (layer.channels + layer.outputs - 2) * 0.8)
+    return layer.groups * (layer.outputs * each / filled + (layer.channels + layer.outputs - 2) * _TRANSPOSING)
 
 
 def choose_correlation(
     layer: Layer, target: Target, itemsize: int, may_transform: bool
 ) -> tuple[RegisterTile, Winograd | None]:
     """For the gradient of the layer's weights: a register tile, and perhaps a transform along the last axis."""
-    usable = {Lanes.OUTPUTS: 4, Lanes.GROUPS: 4 * (layer.groups > 1), Lanes.POSITIONS: 1}  # the most columns
-    tiles = (tile for tile in register_tiles(target, itemsize) if tile.columns <= usable[tile.across])
+    most_columns = {Lanes.OUTPUTS: 4, Lanes.GROUPS: 4 if layer.groups > 1 else 0, Lanes.POSITIONS: 1}
+    tiles = (tile for tile in register_tiles(target, itemsize) if tile.columns <= most_columns[tile.across])
     tile = min(tiles, key=lambda tile: _correlating(layer, tile, layer.taps))
     window, length = layer.windows[-1], layer.sizes[-1]
     is_wide = tile.across is Lanes.OUTPUTS and layer.channels >= tile.lanes
@@ -188,7 +201,7 @@ def choose_correlation(
         unit = transform.outputs * window.dilation
         growth = transform.points / transform.outputs * math.ceil(length / unit) * unit / length
         multiplying = _correlating(layer, tile, layer.taps // window.taps * transform.pieces * window.stride)
-        moving = (layer.channels * window.stride + layer.outputs) / tile.lanes * (2.5 + transform.points / 5)
+        moving = (layer.channels * window.stride + layer.outputs) / tile.lanes * _transforming(transform)
         return growth * (multiplying * 1.1 + layer.groups * moving) * (1 + _PRICE_OF_ERROR * transform.amplification)
 
     return tile, min(_transforms_for(window), key=cycles)

@@ -16,15 +16,15 @@ from convflow.ops.matmul import MatMul
 from convflow.ops.reductions import reduce
 from convflow.target import CodeOptions
 from convflow.transforms.lowering.algorithms import Layer, choose_correlation
+from convflow.transforms.lowering.positions import axes_to_walk, pointwise
 
 _WANTED_TASKS = 16
-_TASK_WEIGHTS = 1 << 15
-_TASK_GROUPS = 64
+_TASK_WEIGHTS, _TASK_GROUPS = 1 << 15, 64  # that one task makes
 _LEAST_PIECE = 768  # positions, so that writing a piece's sums and adding them up costs little beside making them
 _LEAST_PIECE_PRODUCTS = 1 << 18
 _LONGEST_PIECE = 1 << 15  # positions, so that its float32 sums have few terms: a hundred or so blocks
 _MOST_PIECES = 1 << 12
-_LEAST_ROWS = 64
+_LEAST_ROWS = 64  # of `x.T @ dy`, below which it stays a plain product
 
 
 def lower_weight_gradient(options: CodeOptions, op: WeightGradient, x: Value, dy: Value) -> Value:
@@ -32,7 +32,7 @@ def lower_weight_gradient(options: CodeOptions, op: WeightGradient, x: Value, dy
         value = views.move_axis(value, 1, -1)
         return emit(views.Reshape((*value.shape[:-1], op.groups, value.shape[-1] // op.groups)), value)
 
-    sums = _correlate(options, by_group(x), by_group(dy), [Window(1, 1, 1, 0, x.shape[0]), *op.windows])
+    sums = _correlate(options, by_group(x), by_group(dy), [pointwise(x.shape[0]), *op.windows])
     return emit(views.Reshape(op.infer(x, dy).shape), sums)
 
 
@@ -42,12 +42,12 @@ def lower_transposed_product(options: CodeOptions, op: MatMul, a: Value, b: Valu
     if a.op != views.Transpose((1, 0)) or not is_fed or nominal(b.shape[0]) < _LEAST_ROWS:
         return None
     x, dy = (views.expand_dims(value, [1]) for value in (b, a.operands[0]))
-    return emit(views.Reshape(op.infer(a, b).shape), _correlate(options, x, dy, [Window(1, 1, 1, 0, b.shape[0])]))
+    return emit(views.Reshape(op.infer(a, b).shape), _correlate(options, x, dy, [pointwise(b.shape[0])]))
 
 
 def _correlate(options: CodeOptions, x: Value, dy: Value, windows: Sequence[Window]) -> Value:
     """Operands as for `Correlation`; the result is the sum of its parts."""
-    kept = [axis for axis, window in enumerate(windows) if window != Window(1, 1, 1, 0, 1) or x.shape[axis] != 1] or [0]
+    kept = axes_to_walk(windows, x.shape)
     x, dy = (emit(views.Reshape((*(v.shape[axis] for axis in kept), *v.shape[-2:])), v) for v in (x, dy))
     windows = [windows[axis] for axis in kept]
     layer = Layer.of(windows, (*dy.shape[-2:], x.shape[-1], 1))

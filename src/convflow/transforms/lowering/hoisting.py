@@ -24,6 +24,7 @@ def hoist_packing(region: Region) -> None:
 
 
 def _take_packing(op: While) -> list[Node]:
+    """Takes out of the body, and returns, the nodes that make the same weights on every trip."""
     (body,) = op.bodies
     inner = {op.trip, *op.changing, *(symbol for node in body.nodes for symbol in node.op.binds)}
     may_fail = any(inner.isdisjoint(check.symbols) for check in body.checks)
@@ -41,7 +42,8 @@ def _take_packing(op: While) -> list[Node]:
     products = [node for node in body.nodes if isinstance(node.op, Contraction)]
     weights = [w for node in products for w in node.inputs[1:] if w not in varying and w.known is None]
     taken = steady.needed_for(weights)
-    body.nodes = [node for node in body.nodes if node not in taken]
+    moved = set(taken)
+    body.nodes = [node for node in body.nodes if node not in moved]
     stored = {}
     for w in dict.fromkeys(weights):
         taken.append(node := Node(Dense(), (w,), (w.producer or products[0]).origin))

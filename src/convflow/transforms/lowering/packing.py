@@ -3,17 +3,18 @@
 Packing is ordinary padding and views, so it folds for constant weights and is a kernel for others.
 """
 
+import math
 from functools import reduce
 
 import numpy as np
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import Array
+from convflow.ir.dtypes import FLOAT32, Array
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import views
 from convflow.ops.builder import emit
-from convflow.ops.contraction import Lanes, RegisterTile
+from convflow.ops.contraction import Dense, Lanes, RegisterTile
 from convflow.ops.convolution import Window
 from convflow.ops.joining import Pad
 from convflow.ops.sources import constant
@@ -22,7 +23,19 @@ from convflow.transforms.lowering.algorithms import (
 )
 
 
-def packed(w: Value, tile: RegisterTile) -> Value:
+def packed_weights(w: Value, tile: RegisterTile, windows: list[Window], transforms: Transforms) -> list[Value]:
+    """The plain weights, and then the transformed ones if there are transforms."""
+    plain = _packed(w, tile)
+    if not transforms:
+        return [plain]
+    if w.constant is not None:
+        return [plain, _packed(constant(_transformed(w.constant, windows, transforms)), tile)]
+    matrix = _transformed(np.eye(math.prod(window.taps for window in windows), dtype=FLOAT32), windows, transforms)
+    plain = emit(Dense(), plain)
+    return [plain, _mixed_taps(plain, tile, matrix)]
+
+
+def _packed(w: Value, tile: RegisterTile) -> Value:
     """From [*groups, outputs, channels, taps] to the panels that a `Contraction` takes, the last filled with zeros."""
     axis = 0 if tile.across is Lanes.GROUPS else w.rank - 3
     panels = sizes.ceil_divide(w.shape[axis], tile.panel)
@@ -38,7 +51,7 @@ def packed(w: Value, tile: RegisterTile) -> Value:
     return w
 
 
-def mixed_taps(w: Value, tile: RegisterTile, matrix: Array) -> Value:
+def _mixed_taps(w: Value, tile: RegisterTile, matrix: Array) -> Value:
     """Packed weights, transformed at run time: row `j` of the matrix is what tap `j` adds to each new one."""
     w = views.move_axis(w, -2, -3) if tile.interleaved_taps > 1 else w
     taps = (views.narrow(w, w.rank - 3, tap, 1) for tap in range(len(matrix)))
@@ -47,7 +60,7 @@ def mixed_taps(w: Value, tile: RegisterTile, matrix: Array) -> Value:
     )
 
 
-def transformed_taps(w: Array, windows: list[Window], transforms: Transforms) -> Array:
+def _transformed(w: Array, windows: list[Window], transforms: Transforms) -> Array:
     """The last axis goes from taps to [*points, *taps]."""
     rank, leading = len(windows), w.shape[:-1]
     w = np.moveaxis(w, -1, 0).reshape(1, *(window.taps for window in windows), -1)

@@ -3,19 +3,15 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from convflow.ir.dtypes import FLOAT32, INT16, INT32, DType, dtype_named
 from convflow.ir.graph import Value
-from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import views
 from convflow.ops.base import ints
 from convflow.ops.builder import emit
-from convflow.ops.contraction import Contraction, Dense, Lanes
+from convflow.ops.contraction import Contraction, Lanes
 from convflow.ops.convolution import Conv, Window
 from convflow.ops.matmul import MatMul
-from convflow.ops.sources import constant
 from convflow.target import CodeOptions
 from convflow.transforms.lowering.algorithms import (
     Layer,
@@ -26,13 +22,11 @@ from convflow.transforms.lowering.algorithms import (
 )
 from convflow.transforms.lowering.contents import fits_int16, follows_rectifier, is_finite_constant
 from convflow.transforms.lowering.gpu_products import contract_on_gpu
-from convflow.transforms.lowering.packing import mixed_taps, packed, transformed_taps
+from convflow.transforms.lowering.packing import packed_weights
+from convflow.transforms.lowering.positions import axes_to_walk, pointwise
 
 _MAX_FED_TAPS = 16  # weights that change are transformed on every run, at a cost that grows with its square
-
-
-def _unchanged(size: Dim) -> Window:
-    return Window(1, 1, 1, 0, size)
+_LEAST_INTERLEAVED_CHANNELS = 32  # from which fed weights keep each channel's taps together, as they come
 
 
 def lower_conv(options: CodeOptions, op: Conv, x: Value, w: Value, *, channels_first: bool) -> Value:
@@ -41,7 +35,7 @@ def lower_conv(options: CodeOptions, op: Conv, x: Value, w: Value, *, channels_f
     w = emit(views.Reshape((op.groups, all_outputs // op.groups, channels, math.prod(taps))), w)
     x = views.move_axis(x, 1, -1)
     # The batch is one more axis of positions, so that many short inputs share a pass over the weights.
-    windows = [_unchanged(x.shape[0]), *op.windows]
+    windows = [pointwise(x.shape[0]), *op.windows]
     result = _contract(
         options, emit(views.Reshape((*x.shape[:-1], op.groups, channels)), x), w, windows, channels_first
     )
@@ -57,39 +51,36 @@ def lower_matmul(options: CodeOptions, op: MatMul, a: Value, b: Value) -> Value:
     w = emit(
         views.Reshape((*(b.shape[axis] for axis in groups), b.shape[-1], b.shape[-2], 1)), views.move_axis(b, -1, -2)
     )
-    result = _contract(options, views.transpose(a, order), w, [_unchanged(shape[axis]) for axis in positions])
+    result = _contract(options, views.transpose(a, order), w, [pointwise(shape[axis]) for axis in positions])
     result = emit(views.Reshape(tuple(shape[axis] for axis in order)), result)
     return views.transpose(result, [order.index(axis) for axis in range(a.rank)])
 
 
 def _contract(options: CodeOptions, x: Value, w: Value, windows: list[Window], channels_first: bool = False) -> Value:
     """`x` is [*positions, *groups, channels] and `w` is [*groups, outputs, channels, taps]."""
-    kept = [axis for axis, window in enumerate(windows) if window != _unchanged(1) or x.shape[axis] != 1] or [0]
+    kept = axes_to_walk(windows, x.shape)
     x = emit(views.Reshape((*(x.shape[axis] for axis in kept), *x.shape[len(windows) :])), x)
     windows = [windows[axis] for axis in kept]
     if options.gpu:
         return contract_on_gpu(x, w, windows)
-    layer = Layer.of(windows, w.shape)
-    tile = choose_tile(
-        layer, options.target, x.dtype.itemsize, w.rank == 4 and w.shape[0] == x.shape[-2], channels_first
-    )
-    may_transform = options.winograd and x.dtype == FLOAT32 and (w.constant is not None or layer.taps <= _MAX_FED_TAPS)
+    return _contract_on_cpu(options, x, w, windows, channels_first)
+
+
+def _contract_on_cpu(options: CodeOptions, x: Value, w: Value, windows: list[Window], channels_first: bool) -> Value:
+    layer, is_fed = Layer.of(windows, w.shape), w.constant is None
+    plain_groups = w.rank == 4 and w.shape[0] == x.shape[-2]
+    tile = choose_tile(layer, options.target, x.dtype.itemsize, plain_groups, channels_first)
+    may_transform = options.winograd and x.dtype == FLOAT32 and (not is_fed or layer.taps <= _MAX_FED_TAPS)
     transforms = choose_transforms(layer, tile) if may_transform else ()
     narrow = _narrow_dtype(options, x, w) if tile.across is Lanes.OUTPUTS and w.shape[-2] % 2 == 0 else None
     if narrow is not None and pairs_pay(layer, tile, transforms):
         x, w, tile, transforms = ew.cast(x, narrow), ew.cast(w, narrow), replace(tile, channels=2), ()
-    elif w.constant is None and tile.across is Lanes.OUTPUTS and layer.channels >= 32:
+    elif is_fed and tile.across is Lanes.OUTPUTS and layer.channels >= _LEAST_INTERLEAVED_CHANNELS:
         tile = replace(tile, interleaved_taps=layer.taps)
-    operands = [x, packed(w, tile)]
-    if transforms and w.constant is not None:
-        operands.append(packed(constant(transformed_taps(w.constant, windows, transforms)), tile))
-    elif transforms:
-        matrix = transformed_taps(np.eye(layer.taps, dtype=FLOAT32), windows, transforms)
-        operands[1] = emit(Dense(), operands[1])
-        operands.append(mixed_taps(operands[1], tile, matrix))
-    may_skip = x.dtype == FLOAT32 and follows_rectifier(x) and is_finite_constant(w)
-    sparse_below = sparse_threshold(layer, tile, transforms) if may_skip else 0
-    return emit(Contraction(tuple(windows), w.shape[-3], tile, transforms, sparse_below), *operands)
+    weights = packed_weights(w, tile, windows, transforms)
+    may_skip_zeros = x.dtype == FLOAT32 and follows_rectifier(x) and is_finite_constant(w)
+    sparse_below = sparse_threshold(layer, tile, transforms) if may_skip_zeros else 0
+    return emit(Contraction(tuple(windows), w.shape[-3], tile, transforms, sparse_below), x, *weights)
 
 
 def _narrow_dtype(options: CodeOptions, x: Value, w: Value) -> DType | None:

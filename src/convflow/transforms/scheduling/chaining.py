@@ -10,7 +10,7 @@ from typing import TypeGuard
 from convflow.ir.expressions import Affine, Buffer, Load, Reduction, loads, parts, restride, transform
 from convflow.ir.plan import Chain, Contract, Loops, Move, Step, walk
 from convflow.ops.contraction import Contraction, Lanes
-from convflow.ops.convolution import Window
+from convflow.transforms.lowering.positions import pointwise
 
 _MAX_WIDTH = 256  # of the outer matrices, whose rows a task holds whole
 
@@ -40,9 +40,7 @@ def chain_products(steps: list[Step], outputs: set[Buffer]) -> None:
 def _is_product(step: Step | None) -> TypeGuard[Contract]:
     if not isinstance(step, Contract) or not isinstance(step.op, Contraction):
         return False
-    plain = all(
-        window == Window(1, 1, 1, 0, size) for window, size in zip(step.op.windows, step.source_shape, strict=False)
-    )
+    plain = all(window == pointwise(size) for window, size in zip(step.op.windows, step.source_shape, strict=False))
     return plain and step.op.tile.across is Lanes.OUTPUTS and step.op.tile.channels == 1
 
 

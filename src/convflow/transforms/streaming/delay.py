@@ -17,6 +17,7 @@ def delay_and_field(flow: Flow) -> tuple[int, int | None]:
     trends = Trends(flow.lengths)
     delay, field = 0, 1
     for output in flow.region.outputs:
+        # For each position of the output: the first and last of each value that it reads, and the last it waits for.
         rates: dict[Value, Fraction] = {output: Fraction(1)}
         lows: dict[Value, Array] = {output: _POSITIONS}
         highs, waits = dict(lows), dict(lows)

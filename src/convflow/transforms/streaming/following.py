@@ -22,7 +22,7 @@ from convflow.transforms.streaming.flow import Flow, reaches_with_state, sizes_h
 from convflow.transforms.streaming.trends import Trends
 
 _NEEDS_LENGTH = "it uses the length of the whole input, which is not known until the end"
-_DRAWS_PER_ROW = 1 << 36
+_DRAWS_PER_ROW = 1 << 36  # more positions than any stream has
 
 
 class Blocked(Exception):  # noqa: N818 (a signal, not an error)
@@ -41,6 +41,13 @@ class Blocked(Exception):  # noqa: N818 (a signal, not an error)
 def follow_time(region: Region, axes: Mapping[Value, int]) -> Flow:
     """Raises `Blocked` at the first node that cannot run before the input has ended."""
     return _Follower(region, axes).follow()
+
+
+def _is_equality(condition: Dim) -> bool:
+    match sizes.linear_form(condition):
+        case (1, sizes.Call(function="is_zero"), 0):
+            return True
+    return False
 
 
 class _Follower:
@@ -79,7 +86,7 @@ class _Follower:
     def fixed_length(self, value: Value) -> Blocked:
         symbols = sizes.symbols_of([value.unresolved_shape[self.flow.axes[value]]])
         checks = (check for check in self.flow.region.checks if check.symbols & symbols)
-        equality = next((check for check in checks if str(check.condition).startswith("is_zero")), None)
+        equality = next((check for check in checks if _is_equality(check.condition)), None)
         culprit = str(equality.message[0]).removesuffix(": ") if equality else f"input {value.name!r}"
         return Blocked(culprit, f"it takes only a length of {self.flow.length(value)} for {value.name!r}")
 
@@ -130,6 +137,7 @@ class _Follower:
         return "its result has no time axis, so it needs the whole input"
 
     def move(self, node: Node, results: tuple[Value, ...], axis: int) -> None:
+        """Takes the node into the flow, with time along `axis` of its results."""
         flow, op = self.flow, node.op
         reaches = reaches_with_state(node, axis)
         late = self.check_operands(node, reaches, axis)

@@ -36,14 +36,14 @@ class _Line:
     most: Dim | None = None
 
 
-def _beneath_views(value: Value) -> Value:
+def _beneath_shape_changes(value: Value) -> Value:
     while isinstance(value.op, views.Broadcast | views.Reshape):
         value = value.operands[0]
     return value
 
 
 def _range_of(value: Value) -> tuple[Fraction, Fraction] | None:
-    numbers = _beneath_views(value).constant
+    numbers = _beneath_shape_changes(value).constant
     if numbers is None or not numbers.size or not np.isfinite(numbers := compact(numbers)).all():
         return None
     return Fraction(numbers.min().item()), Fraction(numbers.max().item())
@@ -54,7 +54,7 @@ def _line(value: Value, depth: int = _MAX_DEPTH) -> _Line | None:
     if isinstance(op, Iota):
         long = [axis for axis, size in enumerate(value.shape) if size != 1]
         return _Line(long[0]) if len(long) == 1 and isinstance(value.shape[long[0]], Size) else None
-    moving = [x for x in value.operands if _beneath_views(x).known is None]
+    moving = [x for x in value.operands if _beneath_shape_changes(x).known is None]
     if len(moving) != 1 or not depth or value.dtype.itemsize < 4 or not (line := _line(moving[0], depth - 1)):
         return None
     if isinstance(op, views.Broadcast):
@@ -82,7 +82,7 @@ def _is_nonnegative(line: _Line) -> bool:
 
 
 def _combined(line: _Line, function: str, other: Value) -> _Line | None:
-    held = _beneath_views(other).known
+    held = _beneath_shape_changes(other).known
     if function == "minimum" and held is not None and held.size == 1 and isinstance(held.item(), Size):
         return replace(line, most=held.item())
     if (found := _range_of(other)) is None:
@@ -110,6 +110,7 @@ def _scaled(line: _Line, factor: Fraction) -> _Line | None:
 
 
 def find_reach(op: Gather, data: Value, *indices: Value) -> Value | None:
+    """A rewrite: the same gather, told what it reads."""
     if op.near or op.roughly or len(indices) != 1 or not (line := _line(indices[0])) or not _is_nonnegative(line):
         return None
     axis = op.follows.index(None)

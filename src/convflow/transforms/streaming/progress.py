@@ -31,6 +31,7 @@ def end_of(span: Span) -> Dim:
 
 
 def typical(length: Dim) -> int:
+    """The count of positions in a step that its kernels are tuned for."""
     return max(sizes.nominal(length), 16)
 
 
@@ -86,6 +87,7 @@ def from_pieces(flow: Flow, ledger: Ledger, counts: dict[Value, Dim]) -> Progres
 
 
 def _ready(flow: Flow, node: Node, length: Dim, ready: dict[Value, Dim]) -> Dim:
+    """How many positions of its results are final, given how many of its operands' are."""
     limits: list[Dim] = []
     is_bounded = False
     for operand, reach in zip(node.reads(), flow.reaches[node], strict=True):
@@ -107,6 +109,7 @@ def work_back(flow: Flow, ledger: Ledger, progress: Progress, once: Collection[N
 
     Nodes other than those made `once` are made again for each reader.
     """
+    # For each value, as ordered sets: how far its readers read now, and where they will go on in the next step.
     needed: defaultdict[Value, dict[Dim, None]] = defaultdict(dict)
     later: defaultdict[Value, dict[Dim, None]] = defaultdict(dict)
     for value, span in zip(flow.region.outputs, progress.outputs, strict=True):
@@ -137,5 +140,6 @@ def work_back(flow: Flow, ledger: Ledger, progress: Progress, once: Collection[N
 
 
 def _stop(reach: Reach, stop: Dim, length: Dim, size: Dim) -> Dim:
+    """How far an operand of this `size` is read, to make a result of this `length` as far as `stop`."""
     is_causal = (reach.step, reach.per, reach.last, reach.head) == (1, 1, 0, 0) and length == size
     return stop if reach.is_identity or is_causal else reach.stop(stop, size) * sizes.minimum(stop, 1)

@@ -23,13 +23,12 @@ _NO_BOUND = 1 << 62
 
 
 class _Ratio(NamedTuple):
-    """`is_rounded` if floats cannot hold it, so that only its floor and its ceiling can be relied on."""
-
     top: Dim
     bottom: int = 1
 
     @property
     def is_rounded(self) -> bool:
+        """Whether floats cannot hold it, so that only its floor and its ceiling can be relied on."""
         return self.bottom.bit_count() > 1
 
 
@@ -53,6 +52,7 @@ def _ratio(value: Value, depth: int = _MAX_DEPTH) -> _Ratio | None:
 
 
 def _combined(function: str, a: _Ratio, b: _Ratio | None = None, c: _Ratio | None = None) -> _Ratio | None:
+    """An elementwise function of one, two or three ratios, where floats would give just that."""
     if b is None:
         floor, ceiling = _Ratio(sizes.floor_divide(*a)), _Ratio(sizes.ceil_divide(*a))
         return {"cast": a, "floor": floor, "ceil": ceiling, "negative": _Ratio(-a.top, a.bottom)}.get(function)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from fractions import Fraction
+from typing import NamedTuple
 
 from convflow.ir import sizes
 from convflow.ir.dtypes import is_handle
@@ -15,42 +16,52 @@ from convflow.ops.windows import NoWindow
 from convflow.transforms.streaming.flow import Flow, is_recurrent, reaches_with_state
 
 
+class _Merit(NamedTuple):
+    """Of an output's axis as its time axis. Earlier fields weigh more."""
+
+    has_layers: bool
+    is_open: bool
+    layers: int
+    length: int
+    axis: int
+
+
 def longest_tail(region: Region) -> Flow:
     """An output's time axis is the one along which most layers slide. With no such layer, the flow has no nodes."""
     merits = [
         max((_merit(region, value, axis) for axis in range(value.rank)), default=None) for value in region.outputs
     ]
-    axes = [merit and merit[-1] for merit in merits]
+    axes = [None if merit is None else merit.axis for merit in merits]
     flow = _tail(region, list(zip(region.outputs, axes, strict=True)))
     is_opaque = any(isinstance(value.op, OpenRank) or is_handle(value.dtype) for value in region.outputs)
     if is_opaque or not _sliding_layers(flow):
         flow = Flow(region)
-    flow.output_axes = [axis if axis is None else int(axis) for axis in axes]
+    flow.output_axes = axes
     flow.lead = max(range(len(merits)), key=lambda number: (region.outputs[number] in flow.axes, merits[number] or ()))
     return flow
 
 
-def _merit(region: Region, output: Value, axis: int) -> tuple[int, int, int, int, int]:
+def _merit(region: Region, output: Value, axis: int) -> _Merit:
     size = output.shape[axis]
     layers = _sliding_layers(_tail(region, [(output, axis)], alone=True)) if size != 1 else 0
-    is_open = isinstance(size, sizes.Size) and (axis > 0 or output.rank < 3)
-    return layers > 0, is_open, layers, sizes.nominal(size) if layers else 0, axis
+    is_open = isinstance(size, sizes.Size) and (axis > 0 or output.rank < 3)  # a batch does not count
+    return _Merit(layers > 0, is_open, layers, sizes.nominal(size) if layers else 0, axis)
 
 
 def _sliding_layers(flow: Flow) -> int:
-    def slides(node: Node) -> bool:
-        op, axis = node.op, flow.axes[flow.made_by(node)[0]]
-        if isinstance(op, MatMul):
-            return axis >= node.outputs[0].rank - 2 and axis > 0 and isinstance(node.outputs[0].shape[axis], sizes.Size)
-        return (
-            axis >= 2
-            if isinstance(op, Conv)
-            else op.axis == axis
-            if isinstance(op, Unfold)
-            else is_recurrent(node, axis)
-        )
+    return sum(_slides(node, flow.axes[flow.made_by(node)[0]]) for node in flow.reaches)
 
-    return sum(map(slides, flow.reaches))
+
+def _slides(node: Node, axis: int) -> bool:
+    match node.op:
+        case Conv():
+            return axis >= 2
+        case Unfold():
+            return node.op.axis == axis
+        case MatMul():
+            result = node.outputs[0]
+            return axis >= max(result.rank - 2, 1) and isinstance(result.shape[axis], sizes.Size)
+    return is_recurrent(node, axis)
 
 
 def _tail(region: Region, outputs: list[tuple[Value, int | None]], alone: bool = False) -> Flow:

@@ -7,6 +7,7 @@ them, which adds up the bands' shares. Each band has its own slice of the weight
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from convflow.ir.dtypes import is_float
 from convflow.ir.graph import Node, Region, Value
@@ -49,11 +50,18 @@ def _followed(node: Node, axis: int) -> list[int | None] | None:
     return [reach.axis if reach else None for reach in found]
 
 
+def _is_bulge(reader: Node, axis: int, channels: int, private: dict[Node, int]) -> bool:
+    """Whether dense layers make the channels, and there are fewer before them or after the reader."""
+    before = [maker.inputs[0].shape[at] for maker, at in private.items() if _mixed_axis(maker) == at]
+    after = 0 if isinstance(reader.op, Reduce) else reader.outputs[0].shape[axis]
+    return bool(before) and any(isinstance(width, int) and width < channels for width in (*before, after))
+
+
 class Bands:
     """Call it for each node in order, as `rebuild` does. `found` says whether it split anything."""
 
     def __init__(self, region: Region) -> None:
-        self._axes, self._nodes = Axes(region), region.nodes
+        self._axes, self._places = Axes(region), {node: place for place, node in enumerate(region.nodes)}
         self._readers: defaultdict[Value, set[Node | None]] = defaultdict(set)
         for node in region.nodes:
             for value in node.reads():
@@ -76,29 +84,27 @@ class Bands:
         if not isinstance(channels, int) or channels < 2 * _BAND_UNIT:
             return None
         private = self._private(node, axis)
-        widths = [maker.inputs[0].shape[at] for maker, at in private.items() if _mixed_axis(maker) == at]
-        narrowest = [*widths, 0 if isinstance(op, Reduce) else node.outputs[0].shape[axis]]
-        if not widths or not any(isinstance(width, int) and width < channels for width in narrowest):
+        if not _is_bulge(node, axis, channels, private):
             return None
         self._split.add(node)
-        step, shares = -(-channels // (_BAND_UNIT * _MOST_BANDS)) * _BAND_UNIT, list[Value]()
-        for start in range(0, channels, step):
-            span = Span(start, min(step, channels - start))
-            x = self._band(private, node.inputs[0], span)
-            if isinstance(op, Reduce):
-                shares.append(emit(op, x))
-            else:
-                assert isinstance(op, Conv | MatMul)
-                share = emit(op, x, narrow(inputs[1], axis - (not isinstance(op, Conv) or op.transposed), *span))
-                shares = [ew.add(shares[0], share) if shares else share]
-        return emit(Concat(axis), *shares)
+        step = -(-channels // (_BAND_UNIT * _MOST_BANDS)) * _BAND_UNIT
+        spans = [Span(start, min(step, channels - start)) for start in range(0, channels, step)]
+        # Generators, so that each band's nodes follow each other.
+        bands = (self._band(private, node.inputs[0], span) for span in spans)
+        if isinstance(op, Reduce):
+            return emit(Concat(axis), *(emit(op, band) for band in bands))
+        assert isinstance(op, Conv | MatMul)
+        weights_axis = axis if isinstance(op, Conv) and not op.transposed else axis - 1
+        pairs = zip(bands, spans, strict=True)
+        return reduce(ew.add, (emit(op, band, narrow(inputs[1], weights_axis, *span)) for band, span in pairs))
 
     def _private(self, reader: Node, axis: int) -> dict[Node, int]:
         """The nodes, last first, that make the reader's channels and serve nothing else, with their channel axes."""
         private: dict[Node, int] = {}
         wanted: dict[Value, set[int | None]] = {reader.inputs[0]: {axis}}
-        for node in reversed(self._nodes[: self._nodes.index(reader)]):
-            if len(node.outputs) != 1 or len(asked := wanted.pop(node.outputs[0], set())) != 1:
+        while makers := [value.producer for value in wanted if value.producer and len(value.producer.outputs) == 1]:
+            node = max(makers, key=self._places.__getitem__)
+            if len(asked := wanted.pop(node.outputs[0])) != 1:
                 continue
             (at,) = asked
             is_shared = any(other is not reader and other not in private for other in self._readers[node.outputs[0]])
@@ -106,7 +112,8 @@ class Bands:
                 continue
             private[node] = at
             for operand, source in zip(node.inputs, followed, strict=True):
-                wanted.setdefault(operand, set()).add(source)
+                if operand.producer:
+                    wanted.setdefault(operand, set()).add(source)
         return private
 
     def _band(self, private: dict[Node, int], wanted: Value, span: Span) -> Value:

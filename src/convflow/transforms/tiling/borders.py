@@ -36,9 +36,9 @@ def stored_values(region: Region, axes: Axes) -> set[Value]:
             stored.update(node.outputs)
         elif not isinstance(node.op, Conv | MatMul) and all(v.known is not None or v in formulas for v in node.inputs):
             formulas.update(node.outputs)
-    owners: defaultdict[Value, set[Value]] = defaultdict(set)
+    owners: defaultdict[Value, set[Value]] = defaultdict(set)  # the stored values whose segments read each value
     windowed: set[Value] = set()  # read through a window, which would repeat whatever work joined the reader
-    with_layer: set[Value] = set()
+    with_layer: set[Value] = set()  # the stored values whose segments have their one layer
     for node in reversed(region.nodes):
         if runs_whole(node):
             continue

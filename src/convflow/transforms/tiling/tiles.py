@@ -44,7 +44,11 @@ def _symbol(name: str, lower: int, size: Dim, typical: int) -> Symbol:
 
 
 class Tile:
-    """The segment of `nodes`, whose last makes its result. One that reduces tiles is tiled like its operand."""
+    """The segment of `nodes`, whose last makes its result. One that reduces tiles is tiled like its operand.
+
+    `ranges` has a start and a count for each of the `axes`, and `combine` joins the results of tiles along those that
+    are `reduced`. `reads` are the boxes of the `inputs` that a tile needs, and `cut` the axes along which each is cut.
+    """
 
     def __init__(self, nodes: list[Node], stored: Collection[Value], axes: Axes) -> None:
         self._axes, self._last = axes, nodes[-1]
@@ -62,16 +66,21 @@ class Tile:
             self.ranges += [_symbol("start", 0, size, 0), _symbol("count", axis not in self.reduced, size, typical)]
             spans[axis] = Span(self.ranges[-2].size, self.ranges[-1].size)
         self._box = Box.of(self._space.shape, spans)
-        self._wanted: dict[Value, dict[Box, list[Box]]] = {self._space: {self._box: []}}
-        for node in reversed(self._inside):
-            for box, read in self._wanted[node.outputs[0]].items():
-                read += self._boxes_read(node, box)
-                for operand, part in zip(node.inputs, read, strict=True):
-                    self._wanted.setdefault(operand, {}).setdefault(part, [])
+        self._wanted = self._work_back()
         made = {node.outputs[0] for node in self._inside}
         self.inputs = [value for value in self._wanted if value in stored and value not in made]
         self.reads = [(value, box, box.cuts(value.shape)) for value in self.inputs for box in self._wanted[value]]
         self.cut = [sorted({a for v, _, cut in self.reads if v is value for a in cut}) for value in self.inputs]
+
+    def _work_back(self) -> dict[Value, dict[Box, list[Box]]]:
+        """The boxes that are needed of each value, and for each of those, the boxes of its operands."""
+        wanted: dict[Value, dict[Box, list[Box]]] = {self._space: {self._box: []}}
+        for node in reversed(self._inside):
+            for box, read in wanted[node.outputs[0]].items():
+                read += self._boxes_read(node, box)
+                for operand, part in zip(node.inputs, read, strict=True):
+                    wanted.setdefault(operand, {}).setdefault(part, [])
+        return wanted
 
     def _can_cut(self, value: Value, axis: int) -> bool:
         cut = {value: {axis}}
@@ -111,6 +120,7 @@ class Tile:
         return [*extents, work // sizes.maximum(sizes.product(extents), 1)]
 
     def region(self, known: Sequence[Symbol], orders: dict[Value, list[int]]) -> Region:
+        """Its parameters are the `known` symbols, the `ranges`, and where the part of each input that it gets lies."""
         with Builder(RULES).region() as region:
             present, held = dict[Value, Part](), list[Symbol]()
             for value, cut in zip(self.inputs, self.cut, strict=True):
