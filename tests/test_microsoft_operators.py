@@ -93,3 +93,19 @@ def test_embedding():
     constants = {"w": normal(9, 6), "p": normal(5, 6), "g": normal(2, 6), "s": normal(6), "t": normal(6, seed=1)}
     nodes = [fused("EmbedLayerNormalization", "i m w p g s t m", "y n e")]
     assert_matches_onnxruntime(nodes, feeds, constants, outputs="y n e")
+
+
+@pytest.mark.slow
+def test_twins_of_standard_operators():
+    nodes = [
+        fused("TransposeMatMul", "x x", "y0", transA=1),
+        fused("GridSample", "x grid", "y1", mode="bilinear"),
+        fused("QuantizeLinear", "x s z", "q"),
+        fused("DequantizeLinear", "q s z", "y2"),
+        fused("QLinearConv", "q s z w s z s z", "y3", channels_last=1),
+        fused("QLinearWhere", "c q s z w t z t z", "y4"),
+    ]
+    constants = {"s": np.float32(0.05), "t": np.float32(0.125), "z": np.uint8(120), "c": normal(4) > 0}
+    constants["w"] = np.uint8([118, 121, 123, 119]).reshape(1, 4, 1, 1)
+    feeds = {"x": normal(1, 4, 3, 4), "grid": normal(1, 2, 2, 2)}
+    assert_matches_onnxruntime(nodes, feeds, constants, outputs="y0 y1 y2 y3 y4")

@@ -168,6 +168,13 @@ def test_loop_whose_value_grows(trips):
     assert_same(run(data, feeds)[0], session(data).run(None, feeds)[0])
 
 
+@pytest.mark.parametrize("op_type", ["RandomNormal", "RandomUniform"])
+def test_random_numbers_of_a_given_shape(op_type):
+    feeds = {"x": normal(2, 3)}
+    nodes = [node(op_type, "", shape=[2, 3], seed=1.0)], [node(f"{op_type}Like", "x", seed=1.0)]
+    assert_same(*(run(model(each, feeds), feeds)[0] for each in nodes), 0)
+
+
 @pytest.mark.parametrize(
     ("op_type", "mean", "deviation"), [("RandomNormalLike", 0, 1), ("RandomUniformLike", 0.5, 12**-0.5)]
 )

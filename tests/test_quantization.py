@@ -232,3 +232,14 @@ def test_each_quantized_product_of_minilm_is_exact_given_its_input():
         feeds = dict(zip(floats, session.run(floats, sentences(*size)), strict=True))
         for actual, expected in zip(run(program, feeds), session.run(sums, sentences(*size)), strict=True):
             assert_same(actual, expected)
+
+
+@pytest.mark.parametrize(("left", "right"), [((3,), (3,)), ((3,), (2, 3, 2)), ((2, 3), (3,))])
+@pytest.mark.slow
+def test_products_of_vectors_whose_scales_have_open_lengths(left, right):
+    feeds = {"a": np.full(left, 5, np.uint8), "b": np.full(right, 3, np.uint8), "s": np.float32([0.5])}
+    feeds["z"] = np.uint8([1])
+    nodes = [node("QLinearMatMul", "a s z b s z s z"), node("MatMulInteger", "a b z z", "sums")]
+    levels, sums = run(model(nodes, feeds, outputs="y sums", open_axes="all"), feeds)
+    expected = (feeds["a"].astype(np.int32) - 1) @ (feeds["b"].astype(np.int32) - 1)
+    assert (sums.tolist(), levels.tolist()) == (expected.tolist(), (expected // 2 + 1).tolist())

@@ -75,13 +75,7 @@ def test_a_file_cannot_use_the_readers_own_operators():
 
 def test_an_assertion_spells_out_only_the_start_of_a_constant():
     graph = GraphDef()
-    shown = graph.constant(1.0)
-    graph.proto.node[0].attr["value"].tensor.CopyFrom(
-        type(graph.proto.node[0].attr["value"].tensor)(dtype=1, tensor_shape={"dim": [{"size": 500}]})
-    )
-    checked = graph.add(
-        "Identity", 2.0, f"^{graph.add('Assert', graph.placeholder('p', 'bool', []), shown, summarize=-1)}"
-    )
+    checked = graph.add("Assert", graph.placeholder("p", "bool", []), np.zeros(500, np.float32), summarize=-1)
     with pytest.raises(cf.InputError, match=r"\[(0\.0 ){99}0\.0\.\.\.\]"):
         graph.run(checked, {"p": False})
 

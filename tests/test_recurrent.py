@@ -81,8 +81,8 @@ def test_one_step_needs_no_loop(monkeypatch, capsys):
     ("feeds", "message"),
     [
         ({"x": normal(3, 2, 5), "n": np.int32([4, 1])}, "between 0 and the input's 3 steps"),
-        ({"x": normal(3, 2, 5), "n": np.int32([1])}, "sequence_lens must have the shape"),
-        ({"x": normal(3, 2, 4), "n": np.int32([1, 1])}, "W must have the shape"),
+        ({"x": normal(3, 2, 5), "n": np.int32([1])}, "sequence_lens .* must have the shape"),
+        ({"x": normal(3, 2, 4), "n": np.int32([1, 1])}, "W .* must have the shape"),
     ],
 )
 def test_bad_inputs_are_refused(feeds, message):

@@ -305,6 +305,7 @@ CASES = [
     ("StaticRegexFullMatch", WORDS, {"pattern": r"\w\d?"}),
     *[("StringToNumber", np.array(texts, object)) for texts in (["1.5", "-2e3"], ["one"])],
     *[("AsString", x) for x in (X, LABELS, X > 0)],
+    ("AsString", (X + 1j * X[::-1]).astype(np.complex64)),
     ("AsString", X, {"precision": 2, "scientific": True, "width": 12, "fill": "0"}),
     *[
         (op, [3, 5], {"dtype": dtype, "seed": 7, "seed2": 9})

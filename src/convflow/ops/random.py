@@ -6,10 +6,8 @@ The function is SplitMix64, used in counter mode and written with ordinary eleme
 import hashlib
 import math
 
-import numpy as np
-
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, compute_dtype, is_float
+from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, compute_dtype, is_float
 from convflow.ir.graph import SEED, Value
 from convflow.ir.sizes import Dim, Shape
 from convflow.ops import elementwise as ew
@@ -17,19 +15,18 @@ from convflow.ops import reductions, views
 from convflow.ops.builder import current, refuse, require
 from convflow.ops.sources import constant, iota, size_tensor
 
-_UINT64: DType = np.dtype(np.uint64)
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 def _draw(key: Value, counter: Value) -> Value:
-    bits = ew.add(key, ew.multiply(ew.add(ew.cast(counter, _UINT64), 1), 0x9E3779B97F4A7C15))
+    bits = ew.add(key, ew.multiply(ew.add(ew.cast(counter, UINT64), 1), 0x9E3779B97F4A7C15))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = ew.multiply(ew.bitwise_xor(bits, ew.shift_right(bits, shift)), factor)
     return ew.bitwise_xor(bits, ew.shift_right(bits, 31))
 
 
 def _key(stream: str, seed: Dim | None) -> Value:
-    key = constant(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"), _UINT64)
+    key = constant(int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little"), UINT64)
     for counter in (SEED.size if seed is None else seed, *current().trips):
         key = _draw(key, size_tensor(counter))
     return key

@@ -9,16 +9,12 @@ from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
 from convflow.ops import views
 from convflow.ops.builder import refuse
+from convflow.ops.checks import require_rank
 from convflow.ops.convolution import same_padding
 
 _Item = TypeVar("_Item")
 _CHANNELS_FIRST = ("NCHW", "NCDHW", "CHANNELS_FIRST")
 _CHANNELS_LAST = ("NHWC", "NDHWC", "CHANNELS_LAST")
-
-
-def require_rank(x: Value, *ranks: int, name: str = "input") -> None:
-    if x.rank not in ranks:
-        raise refuse(f"its {name} ", x, f" must have {' or '.join(map(str, ranks))} axes")
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from convflow.errors import IndexRangeError, LimitError
 from convflow.ir import sizes
-from convflow.ir.dtypes import INT64, STRING, DType, is_integer
+from convflow.ir.dtypes import STRING, DType
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim, Shape
 from convflow.limits import MAX_PIECES, SEE_LIMITS
 from convflow.ops import elementwise as ew
 from convflow.ops import joining, reductions, views
 from convflow.ops.builder import normalize_axis, refuse, require
+from convflow.ops.checks import as_indices, scalar
 from convflow.ops.facts import size_from, sizes_from, static_ints
 from convflow.ops.sources import size_tensor
 
@@ -37,11 +38,6 @@ def axis_of(value: Value, rank: int) -> int:
     return normalize_axis(axes[0], rank)
 
 
-def scalar(value: Value) -> Value:
-    require(sizes.equal(sizes.product(value.shape), 1), "expected a single value, but got ", value)
-    return views.reshape(value, [])
-
-
 def count_of_pieces(count: int, attribute: str) -> int:
     """Each piece takes time to build, whether or not it is used."""
     if count > MAX_PIECES:
@@ -57,26 +53,6 @@ def require_file(contents: Value) -> Value:
 
 def as_tensor(items: Dim | Sequence[Dim], dtype: DType) -> Value:
     return ew.cast(size_tensor(items), dtype)
-
-
-def require_all(condition: Value, message: str) -> None:
-    require(size_from(reductions.reduce("minimum", condition, range(condition.rank))), message)
-
-
-def require_shape(value: Value, shape: Sequence[Dim], what: str) -> None:
-    for fits in (int(value.rank == len(shape)), *map(sizes.equal, value.shape, shape)):
-        require(fits, f"{what} ", value, " must have the shape ", shape)
-
-
-def require_rank(value: Value, least: int) -> None:
-    if value.rank < least:
-        raise refuse(f"expected a rank of at least {least}, but got ", value)
-
-
-def as_indices(value: Value) -> Value:
-    if not is_integer(value.dtype):
-        raise refuse("indices must be integers, but are ", value)
-    return ew.cast(value, INT64)
 
 
 def from_start(indices: Value, size: Dim) -> Value:

@@ -10,9 +10,7 @@ from convflow.formats.onnx.tensors import dtype_of
 from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, is_float, is_native
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
-from convflow.ops import views
 from convflow.ops.builder import refuse, same_dtype
-from convflow.ops.matmul import matmul
 
 
 def _unary(op_type: str, function: Callable[[Value], Value]) -> None:
@@ -62,7 +60,6 @@ _binary("Add", ew.add)
 _binary("Sub", ew.subtract)
 _binary("Mul", ew.multiply)
 _binary("Div", ew.divide)
-_binary("MatMul", matmul)
 _binary("Equal", ew.equal)
 _binary("Less", ew.less)
 _binary("LessOrEqual", ew.less_equal)
@@ -138,28 +135,3 @@ def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1)
 def mean(first: Value, *rest: Value) -> Value:
     dtype = same_dtype(first, *rest)
     return ew.cast(ew.divide(reduce(ew.add, map(ew.widened, rest), ew.widened(first)), 1 + len(rest)), dtype)
-
-
-@onnx_op("Gemm", since=7)
-def gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,  # noqa: N803
-    transB: int = 0,  # noqa: N803
-) -> Value:
-    dtype = same_dtype(a, b, c or a)
-    if a.rank < 1 or b.rank != 2:
-        raise refuse("expected vectors and one matrix, but got ", a, " and ", b)
-
-    def scaled(x: Value, factor: float) -> Value:
-        return ew.multiply(x if is_float(dtype) or (alpha, beta) == (1, 1) else ew.cast(x, FLOAT64), factor)
-
-    a, b = (views.move_axis(x, -1, -2) if swapped and x.rank > 1 else x for x, swapped in ((a, transA), (b, transB)))
-    result = scaled(matmul(ew.widened(a), ew.widened(b)), alpha)
-    if c is not None and beta != 0:
-        result = ew.add(result, views.broadcast_to(scaled(ew.widened(c), beta), result.shape))
-    return ew.cast(result, dtype)

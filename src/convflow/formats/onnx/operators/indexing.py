@@ -1,16 +1,14 @@
 """Gathers and scatters."""
 
-from collections.abc import Callable
-
 from convflow.errors import ModelError
 from convflow.formats.onnx.registry import onnx_op
-from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT64, INT64, is_float
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Shape
 from convflow.ops import elementwise as ew
 from convflow.ops import indexing, views
-from convflow.ops.builder import normalize_axis, refuse, require, same_dtype
+from convflow.ops.builder import normalize_axis, refuse
+from convflow.ops.checks import require_shape
+from convflow.ops.segments import scatter_mean
 from convflow.ops.sources import positions_along
 
 _COMBINATIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -36,30 +34,10 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def _scatter(data: Value, addressing: indexing.Addressing, shape: Shape, updates: Value, reduction: str) -> Value:
     if reduction not in _COMBINATIONS and reduction != "mean":
         raise refuse(f"the reduction {reduction!r} is unknown", kind=ModelError)
-    for fits in (int(updates.rank == len(shape)), *map(sizes.equal, updates.shape, shape)):
-        require(fits, "the updates ", updates, " must have the shape ", shape)
+    require_shape(updates, shape, "the updates")
     if reduction == "mean":
-        return _scatter_mean(data, addressing, updates)
+        return scatter_mean(data, addressing, updates)
     return indexing.scatter(data, addressing, updates, _COMBINATIONS[reduction])
-
-
-def _scatter_mean(data: Value, addressing: indexing.Addressing, updates: Value) -> Value:
-    """Each element counts as one of the values that are averaged into it. Integers round down."""
-    dtype = same_dtype(data, updates)
-
-    def sums(change: Callable[[Value], Value]) -> Value:
-        return indexing.scatter(change(data), addressing, change(updates), "add")
-
-    counts = sums(lambda x: ew.full(x.shape, 1, INT64))
-    if is_float(dtype):
-        return ew.cast(ew.divide(sums(lambda x: ew.cast(x, FLOAT64)), ew.cast(counts, FLOAT64)), dtype)
-    if dtype.itemsize < 8:
-        return ew.cast(ew.floor_divide(sums(lambda x: ew.cast(x, INT64)), counts), dtype)
-    # Long division on the two halves of each number, whose sums cannot overflow.
-    high, low = sums(lambda x: ew.shift_right(x, 32)), sums(lambda x: ew.bitwise_and(x, 0xFFFFFFFF))
-    counts = ew.cast(counts, dtype)
-    rest = ew.add(ew.shift_left(ew.remainder(high, counts), 32), low)
-    return ew.add(ew.shift_left(ew.floor_divide(high, counts), 32), ew.floor_divide(rest, counts))
 
 
 @onnx_op("Scatter", "ScatterElements")

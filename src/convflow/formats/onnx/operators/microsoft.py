@@ -3,24 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from convflow.errors import ModelError
 from convflow.formats.onnx.named_activations import activation_named
-from convflow.formats.onnx.operators.arithmetic import gemm
-from convflow.formats.onnx.operators.convolution import Ints, conv
-from convflow.formats.onnx.operators.recurrent import recurrent_layer
-from convflow.formats.onnx.registry import OnnxNode, onnx_op
-from convflow.ir import sizes
+from convflow.formats.onnx.operators.convolution import conv
+from convflow.formats.onnx.operators.products import gemm
+from convflow.formats.onnx.registry import MICROSOFT, OnnxNode, onnx_op
+from convflow.formats.onnx.windows import Ints
 from convflow.ir.dtypes import FLOAT32
 from convflow.ir.graph import Value
-from convflow.ops import activations, normalization, quantization, recurrent, views
+from convflow.ops import activations, normalization, views
 from convflow.ops import elementwise as ew
-from convflow.ops.builder import refuse, require
 from convflow.ops.matmul import matmul
 
-_DOMAIN = "com.microsoft"
 
-
-@onnx_op("FusedConv", domain=_DOMAIN)
+@onnx_op("FusedConv", domain=MICROSOFT)
 def fused_conv(
     x: Value,
     w: Value,
@@ -44,7 +39,7 @@ def fused_conv(
     return activation_named(activation, parameters, parameters)(result)
 
 
-@onnx_op("FusedGemm", domain=_DOMAIN)
+@onnx_op("FusedGemm", domain=MICROSOFT)
 def fused_gemm(
     a: Value,
     b: Value,
@@ -65,7 +60,7 @@ def fused_gemm(
     return activation_named(activation, alphas, betas)(result)
 
 
-@onnx_op("FusedMatMul", "TransposeMatMul", domain=_DOMAIN)
+@onnx_op("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
 def fused_matmul(
     a: Value,
     b: Value,
@@ -85,7 +80,7 @@ def fused_matmul(
     )
 
 
-@onnx_op("Gelu", "BiasGelu", "FastGelu", domain=_DOMAIN)
+@onnx_op("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def gelu(x: Value, bias: Value | None = None, *, node: OnnxNode) -> Value:
     wide = ew.widened_float(x)
     if bias is not None:
@@ -93,7 +88,7 @@ def gelu(x: Value, bias: Value | None = None, *, node: OnnxNode) -> Value:
     return ew.cast(activations.gelu(wide, node.op_type == "FastGelu"), x.dtype)
 
 
-@onnx_op("QuickGelu", domain=_DOMAIN)
+@onnx_op("QuickGelu", domain=MICROSOFT)
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return activations.silu(x, alpha)
 
@@ -105,7 +100,7 @@ def _total(x: Value, *terms: Value | None) -> Value:
     return total
 
 
-@onnx_op("SkipLayerNormalization", domain=_DOMAIN)
+@onnx_op("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_norm(
     x: Value,
     skip: Value,
@@ -122,7 +117,7 @@ def skip_layer_norm(
     return result, ew.cast(centre, FLOAT32), ew.cast(factor, FLOAT32), ew.cast(total, x.dtype)
 
 
-@onnx_op("SkipSimplifiedLayerNormalization", domain=_DOMAIN)
+@onnx_op("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_norm(
     x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> Sequence[Value]:
@@ -130,42 +125,3 @@ def skip_rms_norm(
     result = ew.cast(normalization.rms_norm(total, [-1], scale, epsilon), x.dtype)
     factor = ew.cast(normalization.inverse_deviation(normalization.mean_square(total, [-1]), epsilon), FLOAT32)
     return result, ew.full(factor.shape, 0, FLOAT32), factor, ew.cast(total, x.dtype)
-
-
-def _dequantized(weights: Value, scale: Value, zero_point: Value) -> Value:
-    """[directions, inputs, outputs], with a scale for each direction or output, to float32 as LSTM takes them."""
-    if weights.rank != 3 or scale.rank not in (1, 2) or zero_point.rank != scale.rank:
-        raise refuse("the weights ", weights, " do not fit their scale ", scale, " or zero point ", zero_point)
-    require(sizes.equal(scale.shape[0], weights.shape[0]), "the scale ", scale, " does not fit the weights ", weights)
-    scale, zero_point = (views.expand_dims(value, range(value.rank, 3)) for value in (scale, zero_point))
-    return quantization.dequantize(views.move_axis(weights, 1, 2), scale, zero_point)
-
-
-def _quantized_linear(weights: Value) -> recurrent.Function:
-    def multiply(x: Value) -> Value:
-        levels, scale, zero_point = quantization.quantize_dynamically(x)
-        return recurrent.linear(weights)(quantization.dequantize(levels, scale, zero_point))
-
-    return multiply
-
-
-@onnx_op("DynamicQuantizeLSTM", domain=_DOMAIN)
-def quantized_lstm(
-    *inputs: Value | None,
-    node: OnnxNode,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    input_forget: int = 0,
-) -> Sequence[Value]:
-    """What is multiplied by the weights is first rounded to 8 bits."""
-    if len(inputs) != 12 or not all((*inputs[:3], *inputs[8:])):
-        raise refuse("it needs an input, and both weights with their scales and zero points", kind=ModelError)
-    w, r = _dequantized(inputs[1], *inputs[8:10]), _dequantized(inputs[2], *inputs[10:])
-    bias, lengths, hidden, memory, peepholes = inputs[3:8]
-    return recurrent_layer(
-        inputs[0], w, r, bias, lengths, hidden, memory, peepholes, _quantized_linear, node=node, **node.attributes
-    )

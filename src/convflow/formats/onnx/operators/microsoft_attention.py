@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convflow.errors import UnsupportedError
-from convflow.formats.onnx.registry import onnx_op
+from convflow.formats.onnx.registry import MICROSOFT, onnx_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, INT64
 from convflow.ir.graph import Value
@@ -17,8 +17,6 @@ from convflow.ops.matmul import matmul
 from convflow.ops.normalization import layer_norm
 from convflow.ops.reductions import reduce, softmax
 from convflow.ops.sources import iota
-
-_DOMAIN = "com.microsoft"
 
 
 def _by_head(x: Value, heads: int) -> Value:
@@ -63,7 +61,7 @@ def _attend(
     return views.reshape(result, [*result.shape[:2], result.shape[2] * result.shape[3]])
 
 
-@onnx_op("Attention", domain=_DOMAIN)
+@onnx_op("Attention", domain=MICROSOFT)
 def self_attention(
     x: Value,
     weights: Value,
@@ -99,7 +97,7 @@ def self_attention(
     return [ew.cast(result, x.dtype) for result in results]
 
 
-@onnx_op("MultiHeadAttention", domain=_DOMAIN)
+@onnx_op("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(
     queries: Value,
     keys: Value | None = None,
@@ -131,7 +129,7 @@ def multi_head_attention(
     return [ew.cast(value, queries.dtype) for value in (result, *heads[1:])]
 
 
-@onnx_op("EmbedLayerNormalization", domain=_DOMAIN)
+@onnx_op("EmbedLayerNormalization", domain=MICROSOFT)
 def embed(
     words: Value,
     segments: Value | None = None,

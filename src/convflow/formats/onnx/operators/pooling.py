@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from convflow.formats.onnx.operators.convolution import Ints, explicit_padding
 from convflow.formats.onnx.registry import OnnxNode, onnx_op
+from convflow.formats.onnx.windows import Ints, explicit_padding, padding_of
 from convflow.ir import sizes
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import pooling
-from convflow.ops.convolution import same_padding
 from convflow.ops.facts import sizes_from, static_ints
 from convflow.ops.sources import iota
 
@@ -31,10 +30,7 @@ def pool(
 ) -> Value | Sequence[Value]:
     strides, dilations = strides or [1] * (x.rank - 2), dilations or [1] * (x.rank - 2)
     pooling.require_spatial(x, kernel_shape=kernel_shape, strides=strides, dilations=dilations)
-    padding = explicit_padding(x.rank - 2, pads, auto_pad) or [
-        same_padding(*axis, odd_first=auto_pad == "SAME_LOWER")
-        for axis in zip(x.shape[2:], kernel_shape, strides, dilations, strict=True)
-    ]
+    padding = padding_of(x, kernel_shape, strides, dilations, pads, auto_pad)
     options = pooling.PoolOptions(kernel_shape, strides, dilations, padding, bool(ceil_mode) and "SAME" not in auto_pad)
     if node.op_type == "AveragePool":
         # Sources differ on what ceil mode adds. The frameworks that models come from never count it, but they have
@@ -83,7 +79,7 @@ def max_unpool(
     pooling.require_spatial(x, kernel_shape=kernel_shape, strides=strides)
     if output_shape is not None:
         return pooling.max_unpool(x, indices, sizes_from(output_shape), leading=0)
-    padding = explicit_padding(x.rank - 2, pads, "NOTSET") or []
+    padding = explicit_padding(x.rank - 2, pads)
     axes = zip(x.shape[2:], kernel_shape, strides, padding, strict=True)
     shape = [(size - 1) * stride + taps - sizes.total(ends) for size, taps, stride, ends in axes]
     return pooling.max_unpool(x, indices, [*x.shape[:2], *shape], leading=0)
@@ -94,6 +90,6 @@ def overlap_add(
     columns: Value, image: Value, block: Value, *, dilations: Ints = None, pads: Ints = None, strides: Ints = None
 ) -> Value:
     taps = static_ints(block, "the shape of a block")
-    padding = explicit_padding(len(taps), pads, "NOTSET") or []
+    padding = explicit_padding(len(taps), pads)
     options = pooling.PoolOptions(taps, strides or [1] * len(taps), dilations or [1] * len(taps), padding)
     return pooling.overlap_add(columns, sizes_from(image), options)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from convflow.errors import ModelError
-from convflow.formats.onnx.registry import apply, onnx_op
+from convflow.formats.onnx.registry import MICROSOFT, apply, onnx_op
 from convflow.formats.onnx.tensors import dtype_of
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, UINT8, is_float, is_integer
@@ -11,12 +11,9 @@ from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import quantization, views
 from convflow.ops.builder import emit, normalize_axis, refuse, require
+from convflow.ops.checks import scalar
 
 onnx_op("DynamicQuantizeLinear")(quantization.quantize_dynamically)
-
-
-def scalar(parameter: Value) -> Value:
-    return views.reshape(parameter, [])
 
 
 def spread(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
@@ -44,7 +41,7 @@ def spread(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
 
 
 @onnx_op("QuantizeLinear")
-@onnx_op("QuantizeLinear", domain="com.microsoft")
+@onnx_op("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -66,7 +63,7 @@ def quantize_linear(
 
 
 @onnx_op("DequantizeLinear")
-@onnx_op("DequantizeLinear", domain="com.microsoft")
+@onnx_op("DequantizeLinear", domain=MICROSOFT)
 def dequantize_linear(
     x: Value,
     scale: Value,
@@ -81,20 +78,17 @@ def dequantize_linear(
     return ew.cast(quantization.dequantize(x, spread(scale, x, axis, block_size), offset), dtype)
 
 
-def by_rows(parameter: Value) -> Value:
+def _by_rows(parameter: Value, a: Value) -> Value:
     """A vector of scales or zero points of a product's left operand has one for each row."""
-    if sizes.product(parameter.shape) == 1:
+    if a.rank == 1 or sizes.product(parameter.shape) == 1:
         return scalar(parameter)
     return views.expand_dims(parameter, [1]) if parameter.rank == 1 else parameter
 
 
 @onnx_op("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    a_zero, b_zero = (
-        a_zero and views.broadcast_to(by_rows(a_zero), a.shape),
-        b_zero and views.broadcast_to(b_zero, b.shape),
-    )
-    return quantization.integer_product(a, a_zero, b, b_zero)
+    a_zero = a_zero and views.broadcast_to(_by_rows(a_zero, a), a.shape)
+    return quantization.integer_product(a, a_zero, b, b_zero and views.broadcast_to(b_zero, b.shape))
 
 
 @onnx_op("ConvInteger")
@@ -114,11 +108,16 @@ def requantize(sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Valu
 def qlinear_matmul(
     a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, y_scale: Value, y_zero: Value
 ) -> Value:
+    a_scale, a_zero, y_scale, y_zero = (_by_rows(parameter, a) for parameter in (a_scale, a_zero, y_scale, y_zero))
+    # The parameters are laid out for matrices, so a vector is one until the end.
+    added = [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1]
+    a, b = (views.expand_dims(x, [axis]) if x.rank == 1 else x for axis, x in ((0, a), (1, b)))
     if is_integer(a.dtype) and is_integer(b.dtype):
         sums = matmul_integer(a, b, a_zero, b_zero)
     else:
-        sums = apply("MatMul", quantization.centered(a, by_rows(a_zero)), quantization.centered(b, b_zero))
-    return requantize(sums, ew.multiply(by_rows(a_scale), b_scale), by_rows(y_scale), by_rows(y_zero))
+        sums = apply("MatMul", quantization.centered(a, a_zero), quantization.centered(b, b_zero))
+    result = requantize(sums, ew.multiply(a_scale, b_scale), y_scale, y_zero)
+    return views.squeeze(views.broadcast_to(result, sums.shape), added)
 
 
 @onnx_op("QLinearConv")

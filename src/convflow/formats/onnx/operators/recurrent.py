@@ -1,19 +1,20 @@
-"""RNN, GRU and LSTM."""
+"""RNN, GRU and LSTM, and the LSTM that ONNX Runtime's quantiser writes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from convflow.errors import ModelError
 from convflow.formats.onnx.named_activations import activation_named
-from convflow.formats.onnx.registry import OnnxNode, onnx_op
+from convflow.formats.onnx.registry import MICROSOFT, OnnxNode, onnx_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT64, is_integer
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
 from convflow.ops import activations as functions
 from convflow.ops import elementwise as ew
-from convflow.ops import recurrent, views
+from convflow.ops import quantization, recurrent, views
 from convflow.ops.builder import refuse, require, same_dtype
+from convflow.ops.checks import require_shape
 from convflow.ops.facts import size_from, static
 from convflow.ops.joining import concat
 from convflow.ops.recurrent import Function
@@ -27,18 +28,28 @@ class _Kind:
     gates: int
     states: int
     activations: Sequence[str]
+    linear: Callable[[Value], Function] = recurrent.linear
+    """From weights to the function that multiplies by them."""
+
+
+def _quantized_linear(weights: Value) -> Function:
+    def multiply(x: Value) -> Value:
+        levels, scale, zero_point = quantization.quantize_dynamically(x)
+        return recurrent.linear(weights)(quantization.dequantize(levels, scale, zero_point))
+
+    return multiply
 
 
 _KINDS = {
     "RNN": _Kind(1, 1, ["Tanh"]),
     "GRU": _Kind(3, 1, ["Sigmoid", "Tanh"]),
     "LSTM": _Kind(4, 2, ["Sigmoid", "Tanh", "Tanh"]),
+    "DynamicQuantizeLSTM": _Kind(4, 2, ["Sigmoid", "Tanh", "Tanh"], _quantized_linear),
 }
 
 
 def _shaped(value: Value, shape: Sequence[Dim], name: str) -> Value:
-    for fits in (int(value.rank == len(shape)), *map(sizes.equal, value.shape, shape)):
-        require(fits, f"{name} must have the shape ", shape, ", but is ", value)
+    require_shape(value, shape, name)
     return views.reshape(value, shape)
 
 
@@ -55,7 +66,7 @@ def _clipped(function: Function, limit: float | None) -> Function:
     return function if limit is None else lambda x: function(functions.clip(x, -limit, limit))
 
 
-@onnx_op(*_KINDS)
+@onnx_op("RNN", "GRU", "LSTM")
 def recurrent_layer(
     x: Value,
     w: Value,
@@ -65,8 +76,6 @@ def recurrent_layer(
     initial_hidden: Value | None = None,
     initial_memory: Value | None = None,
     peepholes: Value | None = None,
-    linear: Callable[[Value], Function] = recurrent.linear,
-    /,
     *,
     node: OnnxNode,
     activation_alpha: Sequence[float] = (),
@@ -80,10 +89,9 @@ def recurrent_layer(
     linear_before_reset: int = 0,
     output_sequence: int = 0,
 ) -> Sequence[Value]:
-    """`linear` is no input: a quantised layer has its own way to multiply by weights."""
-    kind = _KINDS.get(node.op_type, _KINDS["LSTM"])
-    if direction not in _REVERSED or not callable(linear):
-        raise refuse(f"it has too many inputs, or direction={direction!r} is unknown", kind=ModelError)
+    kind = _KINDS[node.op_type]
+    if direction not in _REVERSED:
+        raise refuse(f"direction={direction!r} is unknown; use one of {', '.join(_REVERSED)}", kind=ModelError)
     if (x.rank, w.rank, r.rank) != (3, 3, 3):
         raise refuse("the input ", x, " and the weights ", w, " and ", r, " must all have three axes")
     dtype = same_dtype(x, w, r, *filter(None, (bias, initial_hidden, initial_memory, peepholes)))
@@ -117,18 +125,18 @@ def recurrent_layer(
         gates = [_clipped(function, clip) for function in own]
         input_bias, state_bias = views.split(biases[number], 0, [width, width])
         cell: recurrent.Cell
-        if kind is _KINDS["RNN"]:
-            cell = recurrent.PlainCell(linear(rs[number]), gates[0])
-        elif kind is _KINDS["LSTM"]:
+        if node.op_type == "RNN":
+            cell = recurrent.PlainCell(kind.linear(rs[number]), gates[0])
+        elif node.op_type.endswith("LSTM"):
             hole = peepholes and holes[number]
-            cell = recurrent.LstmCell(linear(rs[number]), gates[0], gates[1], own[2], hole, bool(input_forget))
+            cell = recurrent.LstmCell(kind.linear(rs[number]), gates[0], gates[1], own[2], hole, bool(input_forget))
         elif linear_before_reset:
             early, late = views.split(state_bias, 0, [2 * hidden, hidden])
             state_bias = concat([early, ew.full([hidden], 0, x.dtype)], 0)
             cell = recurrent.GruCell(rs[number], gates[0], gates[1], late)
         else:
             cell = recurrent.GruCell(rs[number], gates[0], gates[1])
-        projected = ew.add(linear(ws[number])(x), ew.add(input_bias, state_bias))
+        projected = ew.add(kind.linear(ws[number])(x), ew.add(input_bias, state_bias))
         outputs, final = recurrent.run_cell(cell, projected, [start[number] for start in starts], lengths, reverse)
         if lengths is not None:  # an empty sequence ends in zeros
             final = [ew.where(ew.less(0, views.expand_dims(lengths, [1])), state, 0) for state in final]
@@ -141,3 +149,32 @@ def recurrent_layer(
     if layout:
         return [ew.cast(value, dtype) for value in (views.move_axis(outputs, 0, 1), *final)]
     return [ew.cast(views.move_axis(value, -2, -3), dtype) for value in (outputs, *final)]
+
+
+def _dequantized(weights: Value, scale: Value, zero_point: Value) -> Value:
+    """[directions, inputs, outputs], with a scale for each direction or output, to float32 as LSTM takes them."""
+    if weights.rank != 3 or scale.rank not in (1, 2) or zero_point.rank != scale.rank:
+        raise refuse("the weights ", weights, " do not fit their scale ", scale, " or zero point ", zero_point)
+    require(sizes.equal(scale.shape[0], weights.shape[0]), "the scale ", scale, " does not fit the weights ", weights)
+    scale, zero_point = (views.expand_dims(value, range(value.rank, 3)) for value in (scale, zero_point))
+    return quantization.dequantize(views.move_axis(weights, 1, 2), scale, zero_point)
+
+
+@onnx_op("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantized_lstm(
+    *inputs: Value | None,
+    node: OnnxNode,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> Sequence[Value]:
+    """What is multiplied by the weights is first rounded to 8 bits."""
+    if len(inputs) != 12 or not all(needed := [*inputs[:3], *inputs[8:]]):
+        raise refuse("it needs an input, and both weights with their scales and zero points", kind=ModelError)
+    x, w, r, w_scale, w_zero, r_scale, r_zero = filter(None, needed)
+    w, r = _dequantized(w, w_scale, w_zero), _dequantized(r, r_scale, r_zero)
+    return recurrent_layer(x, w, r, *inputs[3:8], node=node, **node.attributes)

@@ -6,35 +6,11 @@ from functools import partial
 from convflow.formats.onnx.operators.shapes import axes_of
 from convflow.formats.onnx.registry import OnnxNode, onnx_op
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT64, is_float
 from convflow.ir.graph import Value
-from convflow.ops import arranging, reductions, views
+from convflow.ops import arranging, norms, reductions, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import normalize_axis, refuse
 from convflow.ops.facts import static_ints
-from convflow.ops.marks import without_gradient
-
-
-def _in_floats(
-    function: Callable[[Value, Sequence[int], bool], Value],
-) -> Callable[[Value, Sequence[int], bool], Value]:
-    def widely(x: Value, axes: Sequence[int], keep: bool) -> Value:
-        return ew.cast(function(ew.widened(x) if is_float(x.dtype) else ew.cast(x, FLOAT64), axes, keep), x.dtype)
-
-    return widely
-
-
-@ew.rounded_once
-def _sum_of_squares(x: Value, axes: Sequence[int], keep: bool) -> Value:
-    return reductions.reduce("add", ew.multiply(x, x), axes, keep)
-
-
-def _log_sum_exp(x: Value, axes: Sequence[int], keep: bool) -> Value:
-    largest = reductions.reduce("maximum", x, axes)
-    shift = without_gradient(ew.where(ew.isfinite(largest), largest, 0))
-    result = ew.add(ew.log(reductions.reduce("add", ew.exp(ew.subtract(x, shift)), axes)), shift)
-    return result if keep else views.squeeze(result, axes)
-
 
 _REDUCTIONS: dict[str, Callable[[Value, Sequence[int], bool], Value]] = {
     "ReduceSum": partial(reductions.reduce, "add"),
@@ -42,11 +18,11 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int], bool], Value]] = {
     "ReduceMax": partial(reductions.reduce, "maximum"),
     "ReduceMin": partial(reductions.reduce, "minimum"),
     "ReduceMean": reductions.mean,
-    "ReduceSumSquare": _sum_of_squares,
+    "ReduceSumSquare": norms.sum_of_squares,
     "ReduceL1": lambda x, axes, keep: reductions.reduce("add", ew.absolute(x), axes, keep),
-    "ReduceL2": _in_floats(lambda x, axes, keep: ew.root_of_powers(_sum_of_squares(x, axes, keep))),
-    "ReduceLogSum": _in_floats(lambda x, axes, keep: ew.log(reductions.reduce("add", x, axes, keep))),
-    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceL2": norms.euclidean_norm,
+    "ReduceLogSum": norms.log_sum,
+    "ReduceLogSumExp": norms.log_sum_exp,
 }
 
 

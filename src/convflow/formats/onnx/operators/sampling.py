@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 
 from convflow.errors import ModelError
-from convflow.formats.onnx.operators.convolution import Ints, explicit_padding
-from convflow.formats.onnx.registry import OnnxNode, onnx_op
+from convflow.formats.onnx.registry import MICROSOFT, OnnxNode, onnx_op
+from convflow.formats.onnx.windows import Ints, conv_options, explicit_padding
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT64
 from convflow.ir.graph import Value
 from convflow.ops import boxes, sampling, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import refuse, require
-from convflow.ops.convolution import ConvOptions, filter_taps
 from convflow.ops.facts import sizes_from
 
 
-@onnx_op("GridSample", domain="com.microsoft")
+@onnx_op("GridSample", domain=MICROSOFT)
 @onnx_op("GridSample")
 def grid_sample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
@@ -43,10 +42,8 @@ def deformable_conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    options = ConvOptions(strides or [1] * (x.rank - 2), dilations or [1] * (x.rank - 2), group)
-    if kernel_shape and list(kernel_shape) != filter_taps(x, w, options):
-        raise refuse(f"kernel_shape is {list(kernel_shape)}, but the weights are ", w)
-    padding = explicit_padding(x.rank - 2, pads, "NOTSET") or []
+    options, _ = conv_options(x, w, strides, dilations, group, kernel_shape)
+    padding = explicit_padding(x.rank - 2, pads)
     return sampling.deformable_conv(x, w, offsets, bias, mask, options, padding, offset_group)
 
 

@@ -24,10 +24,10 @@ def scale_image(x: Value, *, scale: float = 1.0, bias: Sequence[float] = (0.0,))
 
 
 @onnx_op("ScaledTanh")
-def scaled_tanh(x: Value, *, alpha: float, beta: float) -> Value:
+def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return ew.multiply(ew.tanh(ew.multiply(x, beta)), alpha)
 
 
 @onnx_op("ParametricSoftplus")
-def parametric_softplus(x: Value, *, alpha: float, beta: float) -> Value:
+def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return ew.multiply(activations.softplus(ew.multiply(x, beta)), alpha)

@@ -3,19 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from convflow.formats.onnx.writing.emitter import Tensor, carrier
-from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from convflow.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 
-_UINT64: DType = np.dtype(np.uint64)
 _ERF_LIMIT, _ERF_TERMS = 6, 110  # beyond the limit it is 1 to every digit, and up to it these terms suffice
 
 
 def write_function(name: str, operands: Sequence[Tensor], source: DType, result: DType) -> Tensor | None:
     """`source` is the last operand's own type. None if there is no way to write the function."""
     if name == "cast":
-        return operands[0].to(source if source == _UINT64 else carrier(source)).to(result).to(carrier(result))
+        return operands[0].to(source if source == UINT64 else carrier(source)).to(result).to(carrier(result))
     if source == BOOL and name in _LOGICAL:
         return operands[0](_LOGICAL[name], *operands[1:])
     if name == "where":
@@ -23,7 +20,7 @@ def write_function(name: str, operands: Sequence[Tensor], source: DType, result:
     if name in ("shift_left", "shift_right"):
         found = _shift(operands[0].to(INT64), operands[1].to(INT64), name == "shift_left", source.kind == "i")
     elif name in _RULES:
-        working = INT32 if source == BOOL else _UINT64 if source == _UINT64 and name in _ORDERED else carrier(source)
+        working = INT32 if source == BOOL else UINT64 if source == UINT64 and name in _ORDERED else carrier(source)
         found = _RULES[name](*(x.to(working) for x in operands))
     else:
         return None
@@ -70,8 +67,8 @@ def _shift(a: Tensor, count: Tensor, left: bool, signed: bool) -> Tensor:
     """ONNX shifts only unsigned numbers, so a negative one goes right with its bits inverted."""
     in_range = (count > -1)("And", count < 64).to(INT64)
     inverts = (a < 0).to(INT64) * -(signed and not left)
-    bits = a("BitwiseXor", inverts).to(_UINT64)
-    moved = bits("BitShift", (count * in_range).to(_UINT64), direction="LEFT" if left else "RIGHT")
+    bits = a("BitwiseXor", inverts).to(UINT64)
+    moved = bits("BitShift", (count * in_range).to(UINT64), direction="LEFT" if left else "RIGHT")
     return (moved.to(INT64) * in_range)("BitwiseXor", inverts)
 
 

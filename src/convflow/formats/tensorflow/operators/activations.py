@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from convflow.formats.tensorflow.layouts import require_rank
 from convflow.formats.tensorflow.registry import tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
@@ -10,6 +9,7 @@ from convflow.ops import activations, indexing, reductions, views
 from convflow.ops import elementwise as ew
 from convflow.ops.arranging import one_hot
 from convflow.ops.builder import require
+from convflow.ops.checks import require_rank
 
 tf_op("Softmax")(lambda x: reductions.softmax(x, [-1]))
 tf_op("LogSoftmax")(lambda x: reductions.log_softmax(x, [-1]))

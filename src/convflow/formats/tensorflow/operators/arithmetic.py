@@ -5,7 +5,6 @@ from functools import reduce
 
 import numpy as np
 
-from convflow.formats.tensorflow.operands import require_all, require_shape
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, INT32, STRING, DType, is_float
@@ -13,6 +12,7 @@ from convflow.ir.graph import Value
 from convflow.ops import activations, reductions, special, text, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import require_all, require_shape
 from convflow.ops.control import cond
 from convflow.ops.sources import constant, iota
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.layouts import Layout, require_rank
+from convflow.formats.tensorflow.layouts import Layout
 from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
 from convflow.ops import arranging, interleaving
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import require_rank
 from convflow.ops.facts import static_ints
 
 

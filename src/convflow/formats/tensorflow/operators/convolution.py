@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from convflow.formats.tensorflow.layouts import Layout, require_rank
+from convflow.formats.tensorflow.layouts import Layout
 from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TRANSLATIONS, TfNode, tf_op
 from convflow.ir import sizes
@@ -10,6 +10,7 @@ from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
 from convflow.ops import convolution, views
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import require_rank
 from convflow.ops.convolution import ConvOptions
 from convflow.ops.facts import static
 from convflow.ops.joining import Padding

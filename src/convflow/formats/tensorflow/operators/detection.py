@@ -1,68 +1,33 @@
 """Operators on boxes, each of which is (top, left, bottom, right)."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.layouts import require_rank
-from convflow.formats.tensorflow.operands import require_shape, scalar, sizes_of
+from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
-from convflow.ir.dtypes import BOOL, FLOAT32, INT32
+from convflow.ir.dtypes import FLOAT32, INT32
 from convflow.ir.graph import Value
+from convflow.ops import cropping
 from convflow.ops import elementwise as ew
-from convflow.ops import views
 from convflow.ops.activations import clip
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import require_rank, require_shape, scalar
 from convflow.ops.facts import size_from
 from convflow.ops.host import host_calls
-from convflow.ops.indexing import from_the_start, gather
 from convflow.ops.joining import pad
-from convflow.ops.resizing import clamped_index
-from convflow.ops.sources import constant, positions_along, size_tensor
+from convflow.ops.sources import constant, size_tensor
 
 
 @tf_op("CropAndResize")
 def crop_and_resize(
     x: Value, boxes: Value, images: Value, crop_size: Value, *, method: str = "bilinear", extrapolation_value: float = 0
 ) -> Value:
-    """The boxes are fractions of the image."""
     if method not in ("bilinear", "nearest"):
         raise refuse(f"the method {method!r} is unknown; use bilinear or nearest", kind=ModelError)
-    require_rank(x, 4)
     require_shape(crop_size, [2], "the size of a crop")
-    count, counts = sizes.product(images.shape), sizes_of(crop_size)
-    require(sizes.equal(sizes.product(boxes.shape), 4 * count), "the boxes ", boxes, " must be [", count, ", 4]")
-    edges = views.split(views.reshape(boxes, [count, 4, 1, 1]), 1, [1] * 4)
-    sources, inside = [], []
-    for axis, new in enumerate(counts, 1):
-        require(sizes.at_least(new, 1), "the size of a crop, ", counts, ", must be positive")
-        require(sizes.at_least(x.shape[axis], 1), "cannot crop the empty image ", x)
-        start, end, last = edges[axis - 1], edges[axis + 1], x.shape[axis] - 1
-        step = ew.divide(ew.multiply(ew.subtract(end, start), last), sizes.maximum(new - 1, 1))
-        spread = ew.add(ew.multiply(start, last), ew.multiply(ew.cast(positions_along(axis, new, 4), FLOAT32), step))
-        middle = ew.multiply(ew.multiply(ew.add(start, end), 0.5), last)
-        sources.append(spread if sizes.equal(new, 1) == 0 else ew.where(_is_one(new), middle, spread))
-        inside.append(ew.bitwise_and(ew.less_equal(0, sources[-1]), ew.less_equal(sources[-1], last)))
-    image = views.reshape(from_the_start(images, x.shape[0]), [count, 1, 1, 1])
-
-    def sample(*positions: Value) -> Value:
-        """At whole `positions` along the first axes, and between the neighbours along the others."""
-        if len(positions) == 2:
-            indices = map(clamped_index, positions, x.shape[1:3])
-            return ew.cast(gather(x, [image, *indices, 3], (count, *counts, x.shape[3])), FLOAT32)
-        source = sources[len(positions)]
-        if method == "nearest":
-            return sample(*positions, ew.floor(ew.add(source, 0.5)))
-        low, high = sample(*positions, ew.floor(source)), sample(*positions, ew.ceil(source))
-        return ew.add(low, ew.multiply(ew.subtract(high, low), ew.subtract(source, ew.floor(source))))
-
-    return ew.where(functools.reduce(ew.bitwise_and, inside), sample(), extrapolation_value)
-
-
-def _is_one(size: sizes.Dim) -> Value:
-    return ew.as_value(sizes.equal(size, 1), BOOL)
+    return cropping.crop_and_resize(x, boxes, images, sizes_of(crop_size), method == "nearest", extrapolation_value)
 
 
 @tf_op("NonMaxSuppression", *(f"NonMaxSuppression{form}" for form in ("V2", "V3", "WithOverlaps")))

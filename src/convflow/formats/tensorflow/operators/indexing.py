@@ -3,16 +3,7 @@
 from collections.abc import Sequence
 
 from convflow.errors import ModelError, UnsupportedError
-from convflow.formats.tensorflow.operands import (
-    as_indices,
-    axis_of,
-    count_of_pieces,
-    from_start,
-    require_rank,
-    require_shape,
-    scalar,
-    sizes_of,
-)
+from convflow.formats.tensorflow.operands import axis_of, count_of_pieces, from_start, sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL, INT64
@@ -21,15 +12,17 @@ from convflow.ir.sizes import Shape
 from convflow.ops import arranging, indexing, joining, reductions, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import SMALL_ELEMENTS, refuse, require
+from convflow.ops.checks import as_indices, require_least_rank, require_shape, scalar
 from convflow.ops.facts import size_from, static
+from convflow.ops.segments import count_of_labels
 from convflow.ops.sources import iota, size_tensor
 
-_COMBINATIONS = {"Update": None, "Add": "add", "Sub": "add", "Max": "maximum", "Min": "minimum"}
+COMBINATIONS = {"Update": None, "Add": "add", "Sub": "add", "Max": "maximum", "Min": "minimum"}
 
 
 @tf_op("Gather", "GatherV2")
 def gather(data: Value, indices: Value, axis: Value | None = None, *, batch_dims: int = 0) -> Value:
-    require_rank(data, 1)
+    require_least_rank(data, 1)
     along = 0 if axis is None else axis_of(axis, data.rank)
     batch = batch_dims + indices.rank * (batch_dims < 0)
     along = along or batch  # TensorFlow's kernel takes an axis of 0 for one that was left out
@@ -49,7 +42,7 @@ def _by_tuples(data: Value, indices: Value, node: TfNode) -> tuple[Value, indexi
     """Tuples of no positions address the whole of the data, which then gets a new first axis."""
     if node.setting("bad_indices_policy", "") not in ("", "DEFAULT", "ERROR"):
         raise refuse("only the bad_indices_policy ERROR is supported", kind=UnsupportedError)
-    require_rank(indices, 1)
+    require_least_rank(indices, 1)
     if static(indices.shape[-1], "the length of an index tuple") == 0:
         data, indices = views.expand_dims(data, [0]), ew.full((*indices.shape[:-1], 1), 0, INT64)
     addressing, shape = indexing.by_tuples(data, indices)
@@ -71,10 +64,10 @@ def _scatter(data: Value, indices: Value, updates: Value, combine: str | None, n
     return views.reshape(indexing.scatter(target, addressing, updates, combine), data.shape)
 
 
-@tf_op(*(f"TensorScatter{name}" for name in _COMBINATIONS))
+@tf_op(*(f"TensorScatter{name}" for name in COMBINATIONS))
 def scatter_into(data: Value, indices: Value, updates: Value, *, node: TfNode) -> Value:
     name = node.op_type.removeprefix("TensorScatter")
-    return _scatter(data, indices, ew.negative(updates) if name == "Sub" else updates, _COMBINATIONS[name], node)
+    return _scatter(data, indices, ew.negative(updates) if name == "Sub" else updates, COMBINATIONS[name], node)
 
 
 @tf_op("ScatterNdNonAliasingAdd")
@@ -96,10 +89,10 @@ def scatter_rows(data: Value, rows: Value, updates: Value, combine: str | None =
 
 @tf_op("InplaceUpdate", "InplaceAdd", "InplaceSub")
 def update_rows(data: Value, rows: Value, updates: Value, *, node: TfNode) -> Value:
-    require_rank(data, 1)
+    require_least_rank(data, 1)
     name = node.op_type.removeprefix("Inplace")
     rows = ew.remainder(as_indices(rows), data.shape[0])
-    return scatter_rows(data, rows, ew.negative(updates) if name == "Sub" else updates, _COMBINATIONS[name])
+    return scatter_rows(data, rows, ew.negative(updates) if name == "Sub" else updates, COMBINATIONS[name])
 
 
 @tf_op("SparseToDense")
@@ -139,12 +132,6 @@ def as_rows(data: Value, labels: Value) -> tuple[Value, Value]:
     require_shape(labels, data.shape[: labels.rank], "the indices")
     count = sizes.product(labels.shape)
     return views.reshape(data, [count, *data.shape[labels.rank :]]), views.reshape(as_indices(labels), [count])
-
-
-def count_of_labels(labels: Value) -> sizes.Dim:
-    """One more than the largest, or 0."""
-    largest = ew.maximum(reductions.reduce("maximum", labels, range(labels.rank)), -1)
-    return size_from(ew.add(largest, 1), lower=0)
 
 
 @tf_op("DynamicPartition")

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from convflow.errors import InputError, UnsupportedError
+from convflow.formats.tensorflow.operands import as_tensor
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, DType
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim, Shape
-from convflow.ops import elementwise as ew
 from convflow.ops import views
 from convflow.ops.builder import current, refuse, require
 from convflow.ops.facts import size_from, sizes_from
@@ -47,10 +47,6 @@ def _readable(found: TensorList, shape: Declared) -> TensorList:
     merged = [(-1 if b is None else b) if a is None else a for a, b in pairs]
     whole = _whole([sizes.maximum(size, 0) for size in merged] if found.length == 0 else merged)
     return found if whole is None else found.shaped(whole)
-
-
-def _int32(size: Dim | Sequence[Dim]) -> Value:
-    return ew.cast(size_tensor(size), INT32)
 
 
 # TensorArray
@@ -118,7 +114,7 @@ def split(handle: Value, value: Value, lengths: Value, flow: Value) -> Value:
 
 @tf_op(*_versions("Size"))
 def size(handle: Value, flow: Value) -> Value:
-    return _int32(_array(handle, flow).length)
+    return as_tensor(_array(handle, flow).length, INT32)
 
 
 @tf_op(*_versions("Close"))
@@ -164,7 +160,7 @@ def scatter_into(handle: Value, tensor: Value, indices: Value) -> Value:
 
 @tf_op("TensorListSplit")
 def split_new(tensor: Value, element_shape: Value, lengths: Value) -> Value:
-    return _new_list(tensor.dtype, None, sizes.product(lengths.shape)).cut_from(tensor, lengths)
+    return _new_list(tensor.dtype, _declared(element_shape), sizes.product(lengths.shape)).cut_from(tensor, lengths)
 
 
 @tf_op("TensorListSetItem")
@@ -215,10 +211,10 @@ def concat_items(handle: Value, element_shape: Value | None = None, leading: Val
 
 @tf_op("TensorListLength")
 def length(handle: Value) -> Value:
-    return _int32(_list(handle).length)
+    return as_tensor(_list(handle).length, INT32)
 
 
 @tf_op("TensorListElementShape")
 def element_shape_of(handle: Value, *, shape_type: DType = INT32) -> Value:
     outline = _list(handle).kind.outline
-    return ew.cast(size_tensor(-1 if outline is None else [-1 if n is None else n for n in outline]), shape_type)
+    return as_tensor(-1 if outline is None else [-1 if n is None else n for n in outline], shape_type)

@@ -1,70 +1,24 @@
 """Diagonals, bands and inverses of matrices."""
 
-from dataclasses import dataclass
-
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import require_all, require_rank, require_shape, scalar, sizes_of
+from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
-from convflow.ir.sizes import Dim
-from convflow.ops import activations, arranging, indexing, irregular, reductions, solving, views
+from convflow.ops import arranging, irregular, reductions, solving, views
 from convflow.ops import elementwise as ew
-from convflow.ops.builder import refuse, require
+from convflow.ops.builder import refuse
+from convflow.ops.checks import require_all, require_least_rank, require_shape, scalar
+from convflow.ops.diagonals import Band
 from convflow.ops.facts import size_from, static_ints
-from convflow.ops.sources import positions_along
 
 
-@dataclass
-class _Band:
-    """The diagonals `low` to `high` of a matrix, packed as rows of one length, the highest first."""
-
-    low: int
-    high: int
-    align: str
-    rows: Dim = 0
-    columns: Dim = 0
-
-    @staticmethod
-    def of(k: Value | None, node: TfNode) -> "_Band":
-        ends = [0] if k is None else static_ints(k, "the choice of diagonals")
-        align = node.setting("align", "RIGHT_LEFT") if node.op_type.endswith("V3") else "LEFT_LEFT"
-        if len(ends) not in (1, 2) or ends[0] > ends[-1] or not {*align.split("_", 1)} <= {"LEFT", "RIGHT"}:
-            raise refuse(f"the diagonals {ends} with the alignment {align!r} make no band", kind=ModelError)
-        return _Band(ends[0], ends[-1], align)
-
-    def within(self, rows: Dim, columns: Dim) -> "_Band":
-        for end in {self.low, self.high} - {0}:
-            is_inside = sizes.less(end, columns) if end > 0 else sizes.less(-end, rows)
-            require(is_inside, f"diagonal {end} lies outside a matrix of the shape ", (rows, columns))
-        return _Band(self.low, self.high, self.align, rows, columns)
-
-    @property
-    def length(self) -> Dim:
-        return sizes.maximum(sizes.minimum(self.rows + min(self.high, 0), self.columns - max(self.low, 0)), 0)
-
-    @property
-    def packed_shape(self) -> sizes.Shape:
-        return (self.length,) if self.low == self.high else (self.high - self.low + 1, self.length)
-
-    def span(self, diagonal: Value) -> tuple[Value, Value]:
-        """Where a diagonal starts in its packed row, and how long it is."""
-        own = ew.minimum(ew.add(ew.minimum(diagonal, 0), self.rows), ew.subtract(self.columns, ew.maximum(diagonal, 0)))
-        above, below = (self.align.startswith("RIGHT"), self.align.endswith("RIGHT"))
-        moves = ew.where(
-            ew.less(0, diagonal), int(above), ew.where(ew.less(diagonal, 0), int(below), int(above & below))
-        )
-        return ew.multiply(moves, ew.subtract(self.length, own)), own
-
-    def unpack(self, packed: Value, elsewhere: Value) -> Value:
-        batch = packed.shape[: packed.rank - len(self.packed_shape)]
-        require_shape(packed, (*batch, *self.packed_shape), "the diagonals")
-        diagonal = arranging.diagonals(self.rows, self.columns)
-        place = ew.minimum(positions_along(0, self.rows, 2), positions_along(1, self.columns, 2))
-        place = activations.clip(ew.add(place, self.span(diagonal)[0]), 0, self.length - 1)
-        row = [] if self.low == self.high else [ew.subtract(self.high, activations.clip(diagonal, self.low, self.high))]
-        found = indexing.gather(packed, [*range(len(batch)), *row, place], (*batch, self.rows, self.columns))
-        return ew.where(ew.equal(activations.clip(diagonal, self.low, self.high), diagonal), found, elsewhere)
+def _band(k: Value | None, node: TfNode) -> Band:
+    ends = [0] if k is None else static_ints(k, "the choice of diagonals")
+    align = node.setting("align", "RIGHT_LEFT") if node.op_type.endswith("V3") else "LEFT_LEFT"
+    if len(ends) not in (1, 2) or ends[0] > ends[-1] or not {*align.split("_", 1)} <= {"LEFT", "RIGHT"}:
+        raise refuse(f"the diagonals {ends} with the alignment {align!r} make no band", kind=ModelError)
+    return Band(ends[0], ends[-1], align)
 
 
 @tf_op("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
@@ -78,8 +32,8 @@ def from_diagonals(
     node: TfNode,
 ) -> Value:
     """A size of -1 is the least that fits; two make a square."""
-    band = _Band.of(k, node)
-    require_rank(packed, len(band.packed_shape))
+    band = _band(k, node)
+    require_least_rank(packed, len(band.packed_shape))
     least = [packed.shape[-1] - min(band.high, 0), packed.shape[-1] + max(band.low, 0)]
     given = [-1 if size is None else size_from(size) for size in (rows, columns)]
     is_square = sizes.equal(given[0], -1) * sizes.equal(given[1], -1)
@@ -93,36 +47,28 @@ def from_diagonals(
 
 @tf_op("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
 def set_diagonals(x: Value, packed: Value, k: Value | None = None, *, node: TfNode) -> Value:
-    require_rank(x, 2)
-    band = _Band.of(k, node).within(*x.shape[-2:])
+    require_least_rank(x, 2)
+    band = _band(k, node).within(*x.shape[-2:])
     require_shape(packed, (*x.shape[:-2], *band.packed_shape), "the diagonals")
     return band.unpack(packed, x)
 
 
 @tf_op("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
 def get_diagonals(x: Value, k: Value | None = None, fill: Value | None = None, *, node: TfNode) -> Value:
-    require_rank(x, 2)
-    band = _Band.of(k, node).within(*x.shape[-2:])
-    count = band.high - band.low + 1
-    diagonal = ew.subtract(band.high, positions_along(0, count, 2))
-    start, length = band.span(diagonal)
-    place = ew.subtract(positions_along(1, band.length, 2), start)
-    kept = activations.clip(place, 0, ew.subtract(length, 1))
-    row, column = ew.subtract(kept, ew.minimum(diagonal, 0)), ew.add(kept, ew.maximum(diagonal, 0))
-    found = indexing.gather(x, [*range(x.rank - 2), row, column], (*x.shape[:-2], count, band.length))
-    packed = ew.where(ew.equal(kept, place), found, 0 if fill is None else scalar(fill))
-    return views.reshape(packed, (*x.shape[:-2], *band.packed_shape))
+    require_least_rank(x, 2)
+    band = _band(k, node).within(*x.shape[-2:])
+    return band.pack(x, 0 if fill is None else scalar(fill))
 
 
 @tf_op("Diag")
 def diagonal_tensor(x: Value, *, node: TfNode) -> Value:
-    require_rank(x, 1)
+    require_least_rank(x, 1)
     return views.reshape(from_diagonals(views.reshape(x, [sizes.product(x.shape)]), node=node), 2 * x.shape)
 
 
 @tf_op("DiagPart")
 def tensor_diagonal(x: Value, *, node: TfNode) -> Value:
-    require_rank(x, 2)
+    require_least_rank(x, 2)
     half = x.shape[: x.rank // 2]
     require_shape(x, 2 * half, "the operand")
     return views.reshape(get_diagonals(views.reshape(x, [sizes.product(half)] * 2), node=node), half)
@@ -131,7 +77,7 @@ def tensor_diagonal(x: Value, *, node: TfNode) -> Value:
 @tf_op("MatrixBandPart")
 def keep_band(x: Value, below: Value, above: Value) -> Value:
     """A negative count keeps a whole triangle."""
-    require_rank(x, 2)
+    require_least_rank(x, 2)
     for given, size, upper in ((below, x.shape[-2], True), (above, x.shape[-1], False)):
         (count,) = sizes_of(scalar(given))
         if sizes.less(count, 0) != 1:
@@ -147,7 +93,7 @@ def determinant(x: Value) -> Value:
 
 @tf_op("MatrixSolve")
 def solve(a: Value, b: Value, *, adjoint: bool = False) -> Value:
-    require_rank(a, 2)
+    require_least_rank(a, 2)
     a = views.move_axis(a, -1, -2) if adjoint else a
     x = solving.solve(a, b)
     require_all(
@@ -167,5 +113,5 @@ def solve_triangular(a: Value, b: Value, *, lower: bool = True, adjoint: bool = 
 
 @tf_op("MatrixInverse")
 def inverse(a: Value, *, adjoint: bool = False) -> Value:
-    require_rank(a, 2)
+    require_least_rank(a, 2)
     return solve(a, arranging.eye(a.shape[-2], a.shape[-2], 0, a.dtype), adjoint=adjoint)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from convflow.formats.tensorflow.layouts import Layout, require_rank
+from convflow.formats.tensorflow.layouts import Layout
 from convflow.formats.tensorflow.registry import TfNode, apply, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT64, DType
@@ -10,6 +10,7 @@ from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import pooling, views
 from convflow.ops.builder import require
+from convflow.ops.checks import require_rank
 from convflow.ops.facts import static, static_ints
 from convflow.ops.pooling import PoolOptions
 from convflow.ops.reductions import identity_of, reduce

@@ -1,6 +1,5 @@
 """Matrix products."""
 
-from convflow.formats.tensorflow.operands import require_rank
 from convflow.formats.tensorflow.registry import tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, DType
@@ -8,6 +7,7 @@ from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import joining, views
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import require_least_rank
 from convflow.ops.einsum import einsum
 from convflow.ops.matmul import matmul
 
@@ -15,7 +15,7 @@ from convflow.ops.matmul import matmul
 @tf_op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def batch_product(a: Value, b: Value, *, adj_x: bool = False, adj_y: bool = False, tout: DType | None = None) -> Value:
     def prepared(x: Value, is_transposed: bool) -> Value:
-        require_rank(x, 2)
+        require_least_rank(x, 2)
         x = x if tout is None else ew.cast(x, tout)
         return views.move_axis(x, -1, -2) if is_transposed else x
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import require_shape, scalar
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir.dtypes import FLOAT32, DType, is_integer
 from convflow.ir.graph import Value
@@ -13,6 +12,7 @@ from convflow.ops import elementwise as ew
 from convflow.ops import quantization, reductions, views
 from convflow.ops.activations import clip
 from convflow.ops.builder import normalize_axis, refuse
+from convflow.ops.checks import require_shape, scalar
 from convflow.ops.facts import size_from, static
 from convflow.ops.sources import constant
 

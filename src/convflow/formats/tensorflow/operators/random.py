@@ -1,25 +1,27 @@
 """Random numbers. Most stateless ones are TensorFlow's own; so are a seeded node's first, if the run's seed is 0."""
 
 import hashlib
-import math
 from collections.abc import Callable, Sequence
 
 from convflow.errors import ModelError, UnsupportedError
-from convflow.formats.tensorflow.operands import require_all, require_shape, scalar, sizes_of
-from convflow.formats.tensorflow.philox import UINT64, Philox, joined
+from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from convflow.ir.graph import SEED, Value
 from convflow.ir.sizes import Shape
 from convflow.ops import elementwise as ew
-from convflow.ops import indexing, joining, random, sorting, special, views
+from convflow.ops import indexing, joining, random, sorting, views
 from convflow.ops.builder import current, refuse, require, same_dtype
+from convflow.ops.checks import require_all, require_shape, scalar
 from convflow.ops.facts import size_from
+from convflow.ops.philox import Philox, joined
 from convflow.ops.sources import constant, size_tensor
 
 _PHILOX, _AUTOMATIC = 1, 3
 _BLOCKS_FOR_EACH_NUMBER = 256  # how far a stateful node's counter moves between calls
+_SCRAMBLING_KEY = 0x02461E293EC8F720  # with which TensorFlow turns a stateless seed into a key and a counter
+_MIXER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples lie far apart
 
 
 def _unsigned(number: int) -> Value:
@@ -39,14 +41,14 @@ def _of_node(node: TfNode, shape: Shape) -> Philox:
     key, low = ew.bitwise_xor(ew.cast(size_tensor(SEED.size), UINT64), _unsigned(first)), _unsigned(0)
     if trips := current().trips:
         for trip in trips[:-1]:
-            key = ew.add(ew.multiply(key, 0x9E3779B97F4A7C15), ew.cast(size_tensor(trip + 1), UINT64))
+            key = ew.add(ew.multiply(key, _MIXER), ew.cast(size_tensor(trip + 1), UINT64))
         low = ew.cast(size_tensor(trips[-1] * sizes.product(shape) * _BLOCKS_FOR_EACH_NUMBER), UINT64)
     return Philox(key, low, _unsigned(second))
 
 
 def _of_seed(seed: Value) -> Philox:
     require_shape(seed, [2], "the seed")
-    a, b, c, d = map(scalar, Philox(_unsigned(0x02461E293EC8F720), *_entries(seed, 2, "the seed")).words(1))
+    a, b, c, d = map(scalar, Philox(_unsigned(_SCRAMBLING_KEY), *_entries(seed, 2, "the seed")).words(1))
     return Philox(joined(a, b), _unsigned(0), joined(c, d))
 
 
@@ -69,12 +71,6 @@ def default_algorithm() -> Value:
     return constant(_PHILOX, INT32)
 
 
-def _truncated_normal(generator: Philox, shape: Shape, dtype: DType) -> Value:
-    """Within two standard deviations. TensorFlow draws again for the rest, so its numbers are other ones."""
-    centred = ew.subtract(ew.multiply(generator.uniform(shape, FLOAT64), 2), 1)
-    return ew.cast(ew.multiply(special.erfinv(ew.multiply(centred, math.erf(math.sqrt(2)))), math.sqrt(2)), dtype)
-
-
 def _between(generator: Philox, shape: Shape, low: Value, high: Value) -> Value:
     dtype = same_dtype(low, high)
     require_all(ew.less(low, high), "minval must be less than maxval")
@@ -87,7 +83,7 @@ _DISTRIBUTIONS: dict[str, Callable[[Philox, Shape, DType], Value]] = {
     "RandomStandardNormal": Philox.normal,
     "RandomUniform": Philox.uniform,
     "RandomUniformFullInt": lambda generator, shape, dtype: ew.cast(generator.bits(shape, dtype), dtype),
-    "TruncatedNormal": _truncated_normal,
+    "TruncatedNormal": Philox.truncated_normal,
 }
 _STATELESS = ("RandomNormal", "RandomUniform", "RandomUniformFullInt", "RandomUniformInt", "TruncatedNormal")
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convflow.formats.tensorflow.layouts import require_rank
-from convflow.formats.tensorflow.operands import require_all, require_shape
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT64
@@ -14,6 +12,7 @@ from convflow.ops import control, indexing, views
 from convflow.ops import elementwise as ew
 from convflow.ops.activations import clip
 from convflow.ops.builder import require
+from convflow.ops.checks import require_all, require_rank, require_shape
 from convflow.ops.facts import size_from
 from convflow.ops.joining import concat, pad
 from convflow.ops.matmul import matmul

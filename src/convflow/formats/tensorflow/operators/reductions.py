@@ -5,9 +5,9 @@ from functools import partial
 
 from convflow.formats.tensorflow.operands import axis_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
-from convflow.ir.dtypes import FLOAT64, INT64, DType, is_float, is_integer
+from convflow.ir.dtypes import INT64, DType, is_integer
 from convflow.ir.graph import Value
-from convflow.ops import arranging, reductions
+from convflow.ops import arranging, norms, reductions
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import normalize_axis
 from convflow.ops.facts import static_ints
@@ -17,15 +17,10 @@ def _mean(x: Value, axes: Sequence[int], keep: bool) -> Value:
     return ew.cast(reductions.mean(ew.cast(x, INT64) if is_integer(x.dtype) else x, axes, keep), x.dtype)
 
 
-def _norm(x: Value, axes: Sequence[int], keep: bool) -> Value:
-    wide = ew.widened(x) if is_float(x.dtype) else ew.cast(x, FLOAT64)
-    return ew.cast(ew.root_of_powers(reductions.reduce("add", ew.multiply(wide, wide), axes, keep)), x.dtype)
-
-
 _REDUCTIONS: dict[str, Callable[[Value, Sequence[int], bool], Value]] = {
     "All": partial(reductions.reduce, "minimum"),
     "Any": partial(reductions.reduce, "maximum"),
-    "EuclideanNorm": _norm,
+    "EuclideanNorm": norms.euclidean_norm,
     "Max": partial(reductions.reduce, "maximum"),
     "Mean": _mean,
     "Min": partial(reductions.reduce, "minimum"),
@@ -54,5 +49,4 @@ def cumulate(x: Value, axis: Value, *, node: TfNode, exclusive: bool = False, re
 
 @tf_op("L2Loss")
 def half_sum_of_squares(x: Value) -> Value:
-    wide = ew.widened(x)
-    return ew.cast(ew.divide(reductions.reduce("add", ew.multiply(wide, wide), range(x.rank), keep=False), 2), x.dtype)
+    return ew.cast(ew.divide(norms.sum_of_squares(ew.widened(x), range(x.rank), False), 2), x.dtype)

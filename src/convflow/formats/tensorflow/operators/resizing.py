@@ -1,24 +1,23 @@
 """Resizing images, [batch, height, width, channels]. Coordinates round as TensorFlow's do, in float32."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.layouts import require_rank
-from convflow.formats.tensorflow.operands import require_all, require_shape, sizes_of
+from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
-from convflow.ir.dtypes import BOOL, FLOAT32
+from convflow.ir.dtypes import FLOAT32
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
-from convflow.ops import resizing, views
+from convflow.ops import filters, resizing, views
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import require_all, require_rank, require_shape
+from convflow.ops.filters import KERNELS
 from convflow.ops.indexing import take
 from convflow.ops.proportional import Proportional
-from convflow.ops.reductions import reduce
 from convflow.ops.resizing import ResizeOptions
 from convflow.ops.sources import iota
 
@@ -34,10 +33,6 @@ def _axes(x: Value, size: Value) -> Iterator[tuple[int, Dim, Dim]]:
         require(sizes.at_least(count, 1), "the new size ", sizes_of(size), " must be positive")
         require(sizes.at_least(x.shape[axis], 1), "cannot resize the empty image ", x)
         yield axis, x.shape[axis], count
-
-
-def _numbers(*shape: Dim) -> Value:
-    return ew.cast(iota(shape), FLOAT32)
 
 
 def _step(old: Dim, new: Dim, align_corners: bool) -> Value:
@@ -57,7 +52,9 @@ def resize(
     result = x if is_nearest else ew.cast(x, FLOAT32)
     for axis, old, new in _axes(x, size):
         scaling = resizing.to_size(old, new)
-        source = ew.multiply(ew.add(_numbers(new), 0.5 * half_pixel_centers), _step(old, new, align_corners))
+        source = ew.multiply(
+            ew.add(ew.cast(iota([new]), FLOAT32), 0.5 * half_pixel_centers), _step(old, new, align_corners)
+        )
         if scaling.whole == 1:
             continue
         if not is_nearest:
@@ -84,70 +81,22 @@ def _reaches_whole_numbers(factor: int) -> bool:
 def resize_by_area(x: Value, size: Value, *, align_corners: bool = False) -> Value:
     result = ew.cast(x, FLOAT32)
     for axis, old, new in _axes(x, size):
-        step = _step(old, new, align_corners)
-        start, end = (ew.multiply(ew.add(_numbers(new), side), step) for side in (0, 1))
-        positions = ew.add(
-            ew.floor(start), _numbers(sizes.ceil_divide(old, sizes.maximum(new - align_corners, 1)) + 1, 1)
-        )
-        covered = ew.subtract(ew.minimum(ew.add(positions, 1), end), ew.maximum(positions, start))
-        result = resizing.weighted_sum(result, axis, positions, ew.divide(ew.maximum(covered, 0), step))
+        taps = sizes.ceil_divide(old, sizes.maximum(new - align_corners, 1)) + 1
+        result = filters.average_areas(result, axis, new, _step(old, new, align_corners), taps)
     return result
-
-
-def _lanczos(radius: int) -> tuple[float, Callable[[Value], Value]]:
-    def weight(distance: Value) -> Value:
-        angle = ew.multiply(distance, math.pi)
-        waves = ew.multiply(ew.multiply(ew.sin(angle), ew.sin(ew.divide(angle, radius))), radius)
-        return ew.where(ew.less_equal(distance, 1e-3), 1, ew.divide(waves, ew.multiply(angle, angle)))
-
-    return radius, weight
-
-
-def _mitchell(distance: Value) -> Value:
-    def polynomial(*factors: float) -> Value:
-        result = ew.as_value(0, FLOAT32)
-        for factor in factors:
-            result = ew.add(ew.multiply(result, distance), factor / 18)
-        return result
-
-    return ew.where(ew.less(distance, 1), polynomial(21, -36, 0, 16), polynomial(-7, 36, -60, 32))
-
-
-_KERNELS: dict[str, tuple[float, Callable[[Value], Value]]] = {
-    **{f"lanczos{radius}": _lanczos(radius) for radius in (1, 3, 5)},
-    "box": (1, lambda distance: ew.multiply(ew.add(ew.sign(ew.subtract(0.5, distance)), 1), 0.5)),
-    "gaussian": (1.5, lambda distance: ew.exp(ew.multiply(ew.multiply(distance, distance), -2))),
-    "keyscubic": (2, lambda distance: resizing.cubic_weight(distance, -0.5)),
-    "mitchellcubic": (2, _mitchell),
-    "triangle": (1, lambda distance: ew.subtract(1, distance)),
-}
-"""Each filter's radius, and its weight at a distance below that."""
 
 
 @tf_op("ScaleAndTranslate")
 def scale_and_translate(
     x: Value, size: Value, scale: Value, translation: Value, *, kernel_type: str = "lanczos3", antialias: bool = True
 ) -> Value:
-    if kernel_type.lower() not in _KERNELS:
-        raise refuse(f"the kernel_type {kernel_type!r} is unknown; use one of {', '.join(_KERNELS)}", kind=ModelError)
+    if kernel_type.lower() not in KERNELS:
+        raise refuse(f"the kernel_type {kernel_type!r} is unknown; use one of {', '.join(KERNELS)}", kind=ModelError)
     require_shape(scale, [2], "the scale")
     require_shape(translation, [2], "the translation")
     require_all(ew.less(0, scale), "the scales must be positive")
-    (radius, weight), result = _KERNELS[kernel_type.lower()], ew.cast(x, FLOAT32)
-    for axis, old, new in _axes(x, size):
-        step = ew.divide(1, views.select_index(scale, 0, axis - 1))
-        shift = ew.multiply(step, views.select_index(translation, 0, axis - 1))
-        centre = ew.subtract(ew.multiply(ew.add(_numbers(new), 0.5), step), shift)
-        widening = ew.maximum(step, 1) if antialias else ew.as_value(1, FLOAT32)
-        reach = ew.multiply(widening, radius)
-        taps = sizes.minimum(2 * resizing.as_count(ew.ceil(ew.minimum(reach, old))) + 1, old)
-        positions = ew.add(ew.maximum(ew.ceil(ew.subtract(ew.subtract(centre, reach), 0.5)), 0), _numbers(taps, 1))
-        distance = ew.absolute(ew.multiply(ew.subtract(ew.add(positions, 0.5), centre), ew.divide(1, widening)))
-        is_inside = ew.bitwise_and(ew.less_equal(0, centre), ew.less_equal(centre, old))
-        counts = ew.bitwise_and(ew.bitwise_and(ew.less(distance, radius), ew.less(positions, old)), is_inside)
-        weights = ew.where(counts, weight(distance), 0)
-        total = reduce("add", weights, [0])
-        result = resizing.weighted_sum(
-            result, axis, positions, ew.divide(weights, ew.where(ew.cast(total, BOOL), total, 1))
-        )
+    result = ew.cast(x, FLOAT32)
+    for axis, _, new in _axes(x, size):
+        own_scale, own_translation = (views.select_index(vector, 0, axis - 1) for vector in (scale, translation))
+        result = filters.resample(result, axis, new, own_scale, own_translation, kernel_type.lower(), antialias)
     return result

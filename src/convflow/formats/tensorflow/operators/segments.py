@@ -1,54 +1,38 @@
 """Reducing the rows that share a label, and counting labels."""
 
-import ml_dtypes
-
-from convflow.formats.tensorflow.operands import as_indices, require_all, require_rank, require_shape
-from convflow.formats.tensorflow.operators.indexing import as_rows, count_of_labels, gather, scatter_rows
+from convflow.formats.tensorflow.operators.indexing import as_rows, gather
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT64, INT32, INT64, DType, is_float
+from convflow.ir.dtypes import FLOAT64, INT32, INT64, DType
 from convflow.ir.graph import Value
-from convflow.ir.sizes import Dim
-from convflow.ops import activations, reductions, views
+from convflow.ops import activations, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import as_indices, require_all, require_least_rank, require_shape
 from convflow.ops.control import cond
 from convflow.ops.facts import size_from
-from convflow.ops.sources import constant, positions_along
+from convflow.ops.segments import count_of_labels, reduce_segments
+from convflow.ops.sources import positions_along
 
 _FUNCTIONS = {"Sum": "add", "Prod": "multiply", "Max": "maximum", "Min": "minimum"}
-
-
-def _combined(function: str, rows: Value, labels: Value, count: Dim) -> Value:
-    """Rows with a negative label are dropped. An empty segment's extreme is the opposite finite number."""
-    wide = ew.widened(rows)
-    start = reductions.identity_of(function, wide.dtype)
-    if is_float(rows.dtype):
-        largest = float(ml_dtypes.finfo(rows.dtype).max)  # type: ignore[no-untyped-call]
-        start = start.clip(-largest, largest)
-    require(sizes.at_least(count, 0), "the number of segments, ", count, ", is negative")
-    require(sizes.at_least(count, count_of_labels(labels)), "a segment's number is not below ", count)
-    results = ew.full([count + 1, *rows.shape[1:]], constant(start, wide.dtype), wide.dtype)
-    results = scatter_rows(results, ew.where(ew.less(labels, 0), count, labels), wide, function)
-    return ew.cast(views.narrow(results, 0, 0, count), rows.dtype)
 
 
 @tf_op(*(f"UnsortedSegment{name}" for name in _FUNCTIONS), "SegmentMaxV2", "SegmentMinV2")
 @tf_op("SegmentSumV2", "SegmentProdV2")
 def unsorted_segments(data: Value, labels: Value, count: Value, *, node: TfNode) -> Value:
     name = node.op_type.rpartition("Segment")[2].removesuffix("V2")
-    return _combined(_FUNCTIONS[name], *as_rows(data, labels), size_from(count))
+    return reduce_segments(_FUNCTIONS[name], *as_rows(data, labels), size_from(count))
 
 
 def _sorted_segments(name: str, data: Value, labels: Value, count: Value | None) -> Value:
     """An empty segment gives 0, or 1 as a product."""
-    require_rank(data, 1)
+    require_least_rank(data, 1)
     require_shape(labels, data.shape[:1], "the segments' numbers")
     labels = as_indices(labels)
     require_all(ew.less_equal(0, labels), "a segment's number is negative")
     total = count_of_labels(labels) if count is None else size_from(count)
-    results = _combined(_FUNCTIONS.get(name, "add"), data, labels, total)
-    members = _combined("add", ew.full(labels.shape, 1, INT64), labels, total)
+    results = reduce_segments(_FUNCTIONS.get(name, "add"), data, labels, total)
+    members = reduce_segments("add", ew.full(labels.shape, 1, INT64), labels, total)
     members = views.expand_dims(members, range(1, data.rank))
     if name in ("Mean", "SqrtN"):
         divisor = ew.cast(ew.maximum(members, 1), data.dtype)
@@ -81,7 +65,7 @@ def count_values(x: Value, size: Value, weights: Value, *, node: TfNode, binary_
     ones = ew.full(x.shape, 1, weights.dtype)
     (amounts,) = cond(is_unweighted, lambda: [ones], lambda: [views.reshape(weights, x.shape)])
     rows, labels = as_rows(amounts, ew.where(ew.less(x, bins), places, -1))
-    counts = views.reshape(_combined("add", rows, labels, sizes.product([*batch, bins])), [*batch, bins])
+    counts = views.reshape(reduce_segments("add", rows, labels, sizes.product([*batch, bins])), [*batch, bins])
     return ew.minimum(counts, 1) if binary_output else counts
 
 
@@ -93,4 +77,4 @@ def histogram(x: Value, limits: Value, count: Value, *, dtype: DType = INT32) ->
     require_all(ew.less(low, high), "the range of values must start below its end")
     places = ew.divide(ew.subtract(ew.cast(x, FLOAT64), low), ew.divide(ew.subtract(high, low), bins))
     labels = ew.cast(activations.clip(places, 0, bins - 1), INT64)
-    return _combined("add", *as_rows(ew.full(x.shape, 1, dtype), labels), bins)
+    return reduce_segments("add", *as_rows(ew.full(x.shape, 1, dtype), labels), bins)

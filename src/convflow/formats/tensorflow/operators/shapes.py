@@ -4,15 +4,7 @@ from collections.abc import Sequence
 
 from convflow.errors import ModelError, UnsupportedError
 from convflow.formats.tensorflow.flow import Truth
-from convflow.formats.tensorflow.operands import (
-    as_tensor,
-    axis_of,
-    count_of_pieces,
-    pairs_of,
-    require_rank,
-    scalar,
-    sizes_of,
-)
+from convflow.formats.tensorflow.operands import as_tensor, axis_of, count_of_pieces, pairs_of, sizes_of
 from convflow.formats.tensorflow.registry import tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, DType
@@ -21,6 +13,7 @@ from convflow.ir.sizes import Dim
 from convflow.ops import arranging, joining, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import normalize_axis, refuse, require
+from convflow.ops.checks import require_least_rank, scalar
 from convflow.ops.facts import size_from, static, static_ints
 from convflow.ops.marks import without_gradient
 from convflow.ops.new_axis import insert_axis
@@ -239,7 +232,7 @@ def reverse_sequences(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int 
 
 @tf_op("Roll")
 def roll(x: Value, shifts: Value, axes: Value) -> Value:
-    require_rank(x, 1)
+    require_least_rank(x, 1)
     amounts, listed = sizes_of(shifts), static_ints(axes, "the axes")
     if len(amounts) != len(listed):
         raise refuse("it needs a shift for each axis, but got ", shifts, " and ", axes)

@@ -1,31 +1,24 @@
 """Fourier transforms, and the audio front end: from a WAV file to cepstral coefficients."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.layouts import require_rank
-from convflow.formats.tensorflow.operands import require_file, scalar, sizes_of
+from convflow.formats.tensorflow.operands import require_file, sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim
+from convflow.ops import audio_features, fourier, views
 from convflow.ops import elementwise as ew
-from convflow.ops import fourier, views
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import require_rank, scalar
 from convflow.ops.complex_numbers import paired, parts
 from convflow.ops.facts import size_from, static
 from convflow.ops.host import host_calls
 from convflow.ops.joining import concat
-from convflow.ops.matmul import matmul
-from convflow.ops.sliding import unfold
-from convflow.ops.sources import constant, iota
 
 _RANKS = ("", "2D", "3D")
-_LEAST_ENERGY = 1e-12  # of a mel band, whose logarithm is taken
 
 
 def _transformed_axes(x: Value, node: TfNode, lengths: Sequence[Dim] | None = None) -> range:
@@ -88,29 +81,11 @@ def decode_wav(contents: Value, *, desired_channels: int = -1, desired_samples: 
 
 @tf_op("AudioSpectrogram")
 def spectrogram(x: Value, *, window_size: int, stride: int, magnitude_squared: bool = False) -> Value:
-    """[samples, channels] to [channels, frames, bins], under a Hann window that is filled up to a power of two."""
     require_rank(x, 2)
     if window_size < 2 or stride < 1:
         raise refuse(f"window_size={window_size} must be at least 2, and stride={stride} positive", kind=ModelError)
-    count = sizes.maximum((x.shape[0] - window_size) // stride + 1, 0)
-    frames = unfold(views.move_axis(x, 0, 1), 1, count, window_size, stride)
-    window = ew.sin(ew.multiply(ew.cast(iota([window_size]), FLOAT64), math.pi / window_size))
-    frames = views.expand_dims(ew.multiply(frames, ew.cast(ew.multiply(window, window), x.dtype)), [-1])
-    real, imaginary = parts(_as_complex(fourier.dft(frames, 2, 1 << (window_size - 1).bit_length(), onesided=True)))
-    power = ew.add(ew.multiply(real, real), ew.multiply(imaginary, imaginary))
+    power = audio_features.power_spectrogram(x, window_size, stride)
     return power if magnitude_squared else ew.sqrt(power)
-
-
-def _mel_bands(bins: int, rate: Value, bands: int, lowest: float, highest: float) -> Value:
-    """[bins, bands]: triangles that are evenly spaced in mels, and half overlap."""
-    hertz_per_bin = ew.divide(ew.multiply(rate, 0.5), bins - 1)
-    number = ew.cast(iota([bins, 1]), FLOAT64)
-    first, last = ew.floor(ew.add(ew.divide(lowest, hertz_per_bin), 1.5)), ew.divide(highest, hertz_per_bin)
-    low, high = (math.log1p(edge / 700) for edge in (lowest, highest))
-    mels = ew.log1p(ew.divide(ew.multiply(number, hertz_per_bin), 700))
-    place = ew.multiply(ew.subtract(mels, low), (bands + 1) / (high - low))
-    weights = ew.maximum(ew.subtract(1, ew.absolute(ew.subtract(place, constant(np.arange(1.0, bands + 1))))), 0)
-    return ew.where(ew.bitwise_and(ew.less_equal(first, number), ew.less_equal(number, last)), weights, 0)
 
 
 @tf_op("Mfcc")
@@ -132,7 +107,5 @@ def cepstrum(
         )
     require(sizes.at_least(size_from(sample_rate), 1), "the sample rate must be positive")
     rate = ew.cast(scalar(sample_rate), FLOAT64)
-    weights = _mel_bands(bins, rate, bands, lower_frequency_limit, upper_frequency_limit)
-    energies = ew.maximum(matmul(ew.sqrt(power), ew.cast(weights, power.dtype)), _LEAST_ENERGY)
-    cosines = np.cos(np.outer(np.arange(bands) + 0.5, np.arange(dct_coefficient_count)) * (math.pi / bands))
-    return matmul(ew.log(energies), constant(cosines * math.sqrt(2 / bands), power.dtype))
+    limits = lower_frequency_limit, upper_frequency_limit
+    return audio_features.cepstrum(power, audio_features.mel_bands(bins, rate, bands, *limits), dct_coefficient_count)

@@ -1,7 +1,7 @@
 """Slices, and writing into them."""
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import require_shape, sizes_of
+from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
@@ -9,6 +9,7 @@ from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import indexing, views
 from convflow.ops.builder import refuse, require
+from convflow.ops.checks import require_shape
 from convflow.ops.sources import iota
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")

@@ -1,23 +1,13 @@
 """Ranking, searching, and sets."""
 
-from collections.abc import Sequence
-
-from convflow.formats.tensorflow.operands import as_indices, axis_of, require_rank, require_shape
+from convflow.formats.tensorflow.operands import axis_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
-from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, INT64, DType
 from convflow.ir.graph import Value
-from convflow.ir.sizes import Dim
-from convflow.ops import activations, control, indexing, irregular, reductions, sorting, views
+from convflow.ops import activations, indexing, irregular, reductions, searching, sorting, views
 from convflow.ops import elementwise as ew
-from convflow.ops.builder import refuse
+from convflow.ops.checks import as_indices, require_least_rank, require_rank, require_shape
 from convflow.ops.facts import size_from
-
-
-def _require_rank_of(rank: int, *values: Value) -> None:
-    for x in values:
-        if x.rank != rank:
-            raise refuse(f"expected a tensor of rank {rank}, but got ", x)
 
 
 @tf_op("TopK", "TopKV2", outputs="values indices")
@@ -35,7 +25,7 @@ def nth_element(x: Value, place: Value, *, reverse: bool = False) -> Value:
 @tf_op("InTopK", "InTopKV2")
 def in_top_k(scores: Value, targets: Value, count: Value | None = None, *, k: int = 1) -> Value:
     """Ties count as inside. A target that is out of range, or a row that is not finite, gives false."""
-    _require_rank_of(2, scores)
+    require_rank(scores, 2, name="scores")
     require_shape(targets, scores.shape[:1], "the targets")
     given = views.expand_dims(as_indices(targets), [1])
     nearest = activations.clip(given, 0, scores.shape[1] - 1)
@@ -47,41 +37,24 @@ def in_top_k(scores: Value, targets: Value, count: Value | None = None, *, k: in
 
 @tf_op("LowerBound", "UpperBound")
 def search_sorted(rows: Value, values: Value, *, node: TfNode, out_type: DType = INT32) -> Value:
-    """By bisection: each step settles one more bit of how many elements come before a value."""
-    _require_rank_of(2, rows, values)
-    require_shape(values, (rows.shape[0], values.shape[1]), "the values")
-    size = rows.shape[1]
-    bits = sizes.total(sizes.at_least(size, 1 << bit) for bit in range(40))
-
-    def step(trip: Dim, carried: Sequence[Value]) -> list[Value]:
-        more = ew.add(carried[0], ew.shift_left(ew.as_value(1, INT64), bits - 1 - trip))
-        last = indexing.gather(rows, [0, ew.subtract(ew.minimum(more, size), 1)], values.shape)
-        is_before = ew.less(last, values) if node.op_type == "LowerBound" else ew.bitwise_not(ew.less(values, last))
-        return [ew.where(ew.bitwise_and(is_before, ew.less_equal(more, size)), more, carried[0])]
-
-    counts: Sequence[Value] = [ew.full(values.shape, 0, INT64)]
-    if isinstance(bits, int):
-        for trip in range(bits):
-            counts = step(trip, counts)
-    else:
-        counts = control.scan(bits, step, counts, 0)
-    return ew.cast(counts[0], out_type)
+    return ew.cast(searching.search_sorted(rows, values, after_equals=node.op_type == "UpperBound"), out_type)
 
 
 @tf_op("Unique", "UniqueV2", outputs="y idx")
 @tf_op("UniqueWithCounts", "UniqueWithCountsV2", outputs="y idx count")
 def unique(x: Value, axis: Value | None = None, *, out_idx: DType = INT32) -> list[Value]:
-    require_rank(x, 1)
+    require_least_rank(x, 1)
     along = None if axis is None or 0 in axis.shape else axis_of(axis, x.rank)
     if along is None:
-        _require_rank_of(1, x)
+        require_rank(x, 1)
     values, _, inverse, counts = irregular.unique(x, along or 0, by_value=False)
     return [values, ew.cast(inverse, out_idx), ew.cast(counts, out_idx)]
 
 
 @tf_op("ListDiff", outputs="out idx")
 def difference(x: Value, removed: Value, *, out_idx: DType = INT32) -> list[Value]:
-    _require_rank_of(1, x, removed)
+    require_rank(x, 1)
+    require_rank(removed, 1, name="second input")
     is_removed = reductions.reduce("maximum", ew.equal(views.expand_dims(x, [1]), removed), [1], keep=False)
     kept = views.squeeze(indexing.nonzero(ew.bitwise_not(is_removed)), [0])
     return [indexing.take(x, kept, 0), ew.cast(kept, out_idx)]

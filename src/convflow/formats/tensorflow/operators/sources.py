@@ -1,12 +1,12 @@
 """Evenly spaced numbers."""
 
-from convflow.formats.tensorflow.operands import scalar
 from convflow.formats.tensorflow.registry import tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT64, is_float
 from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import require, same_dtype
+from convflow.ops.checks import scalar
 from convflow.ops.facts import size_from
 from convflow.ops.ranges import arange
 from convflow.ops.sources import iota

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from convflow.errors import UnsupportedError
 from convflow.formats.tensorflow.inlining import FORWARD
-from convflow.formats.tensorflow.operands import as_tensor, require_shape
+from convflow.formats.tensorflow.operands import as_tensor
 from convflow.formats.tensorflow.records import NodeDef, Port
 from convflow.formats.tensorflow.registry import tf_op
 from convflow.ir import sizes
@@ -14,6 +14,7 @@ from convflow.ir.graph import Value
 from convflow.ops import elementwise as ew
 from convflow.ops import indexing, joining, reductions, views
 from convflow.ops.builder import refuse
+from convflow.ops.checks import require_shape
 from convflow.ops.sources import constant, iota
 
 _TABLES = ("HashTable", "HashTableV2")

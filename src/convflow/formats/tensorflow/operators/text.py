@@ -66,7 +66,10 @@ def as_string(
         return ew.where(x, constant("true", STRING), constant("false", STRING))
     if fill not in ("", " ", "+", "-", "0", "#") or max(width, precision) > _MAX_WIDTH:
         raise refuse(f"it cannot fill with {fill!r} to a width of {width} and {precision} digits", kind=ModelError)
-    kind = "s" if x.dtype == STRING else "d" if not is_float(x.dtype) else "g" if shortest else "fe"[scientific]
+    if is_float(x.dtype) or x.dtype.kind == "c":
+        kind = "g" if shortest else "e" if scientific else "f"
+    else:
+        kind = "s" if x.dtype == STRING else "d"
     form = f"%{fill}{width if width > 0 else ''}{f'.{precision}' if precision >= 0 else ''}{kind}"
     return host_call("string_format", [ew.cast(x, FLOAT64) if is_float(x.dtype) else x], STRING, x.shape, form=form)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from convflow.errors import IndexRangeError
+from convflow.formats.tensorflow.operators.indexing import COMBINATIONS
 from convflow.formats.tensorflow.registry import TfNode, apply, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, DType
@@ -18,8 +19,7 @@ from convflow.ops.sources import constant
 
 UPDATES: set[str] = set()
 """The operators whose result is their variable's new value."""
-_COMBINED = {"Update": None, "Add": "add", "Sub": "add", "Mul": "multiply", "Div": "multiply"}
-_COMBINED |= {"Min": "minimum", "Max": "maximum"}
+_COMBINED = COMBINATIONS | {"Mul": "multiply", "Div": "multiply"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +66,7 @@ def scatter(old: Value, indices: Value, updates: Value, *, node: TfNode) -> Valu
     return indexing.scatter(old, places, updates, _COMBINED[how])
 
 
-@_update(
-    *(f"{prefix}ScatterNd{name}" for prefix in ("", "Resource") for name in ("Update", "Add", "Sub", "Min", "Max"))
-)
+@_update(*(f"{prefix}ScatterNd{name}" for prefix in ("", "Resource") for name in COMBINATIONS))
 def scatter_nd(old: Value, indices: Value, updates: Value, *, node: TfNode) -> Value:
     return apply(f"TensorScatter{node.op_type.partition('Nd')[2]}", old, indices, updates)
 

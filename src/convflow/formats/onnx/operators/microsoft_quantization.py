@@ -8,12 +8,10 @@ from convflow.formats.onnx.operators.microsoft_attention import embed, self_atte
 from convflow.formats.onnx.operators.quantization import (
     dequantize_linear,
     matmul_integer,
-    qlinear_conv,
     requantize,
-    scalar,
     spread,
 )
-from convflow.formats.onnx.registry import OnnxNode, apply, onnx_op
+from convflow.formats.onnx.registry import MICROSOFT, OnnxNode, apply, onnx_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, UINT8, DType
 from convflow.ir.graph import Value
@@ -21,9 +19,9 @@ from convflow.ir.sizes import Dim
 from convflow.ops import elementwise as ew
 from convflow.ops import indexing, joining, quantization, reductions, views
 from convflow.ops.builder import normalize_axis, refuse
+from convflow.ops.checks import scalar
 from convflow.ops.matmul import matmul
 
-_DOMAIN = "com.microsoft"
 Zero = Value | None
 
 
@@ -39,7 +37,7 @@ def _channels_first(x: Value, channels_last: int, function: Callable[[Value], Va
     return views.move_axis(function(views.move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
 
 
-@onnx_op("QLinearAdd", "QLinearMul", domain=_DOMAIN)
+@onnx_op("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def binary(
     a: Value,
     a_scale: Value,
@@ -56,7 +54,7 @@ def binary(
     return _quantized(function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), y_scale, y_zero, a.dtype)
 
 
-@onnx_op("QLinearSigmoid", "QLinearLeakyRelu", "QLinearAveragePool", "QLinearGlobalAveragePool", domain=_DOMAIN)
+@onnx_op("QLinearSigmoid", "QLinearLeakyRelu", "QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)
 def unary(
     x: Value,
     scale: Value,
@@ -73,21 +71,21 @@ def unary(
     return _quantized(result, y_scale, y_zero, x.dtype)
 
 
-@onnx_op("QLinearSoftmax", domain=_DOMAIN)
+@onnx_op("QLinearSoftmax", domain=MICROSOFT)
 def softmax(x: Value, scale: Value, zero: Zero, y_scale: Value, y_zero: Value, *, opset: int, axis: int = -1) -> Value:
     axes = [axis] if opset >= 13 else range(normalize_axis(axis, x.rank), x.rank)
     return _quantized(reductions.softmax(_real(x, scale, zero), axes), y_scale, y_zero, x.dtype)
 
 
-@onnx_op("QLinearConcat", domain=_DOMAIN)
+@onnx_op("QLinearConcat", domain=MICROSOFT)
 def concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
-    if not triples or len(triples) % 3 or None in triples:
+    if not triples or len(triples) % 3:
         raise refuse("each piece needs a tensor, a scale and a zero point", kind=ModelError)
     pieces = (_real(*triples[start : start + 3]) for start in range(0, len(triples), 3))
     return joining.concat([_quantized(piece, y_scale, y_zero, y_zero.dtype) for piece in pieces], axis)
 
 
-@onnx_op("QLinearWhere", domain=_DOMAIN)
+@onnx_op("QLinearWhere", domain=MICROSOFT)
 def where(
     condition: Value,
     a: Value,
@@ -103,14 +101,12 @@ def where(
     return _quantized(chosen, y_scale, y_zero, a.dtype)
 
 
-@onnx_op("QLinearConv", domain=_DOMAIN)
+@onnx_op("QLinearConv", domain=MICROSOFT)
 def conv(x: Value, *rest: Value, channels_last: int = 0, **attributes: Any) -> Value:
-    if len(rest) not in (7, 8) or None in rest:
-        raise refuse("it needs 8 inputs, or 9 with a bias", kind=ModelError)
-    return _channels_first(x, channels_last, lambda x: qlinear_conv(x, *rest, **attributes))
+    return _channels_first(x, channels_last, lambda x: apply("QLinearConv", x, *rest, **attributes))
 
 
-@onnx_op("QGemm", domain=_DOMAIN)
+@onnx_op("QGemm", domain=MICROSOFT)
 def gemm(
     a: Value,
     a_scale: Value,
@@ -135,7 +131,7 @@ def gemm(
     return requantize(sums, scale, scalar(y_scale), scalar(y_zero))
 
 
-@onnx_op("MatMulIntegerToFloat", domain=_DOMAIN)
+@onnx_op("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_to_float(
     a: Value,
     b: Value,
@@ -150,13 +146,13 @@ def matmul_to_float(
     return ew.cast(result if bias is None else ew.add(result, ew.cast(bias, FLOAT32)), a_scale.dtype)
 
 
-@onnx_op("DynamicQuantizeMatMul", domain=_DOMAIN)
+@onnx_op("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_matmul(a: Value, b: Value, b_scale: Value, b_zero: Zero = None, bias: Value | None = None) -> Value:
     a, a_scale, a_zero = quantization.quantize_dynamically(a)
     return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-@onnx_op("QAttention", domain=_DOMAIN)
+@onnx_op("QAttention", domain=MICROSOFT)
 def attention(
     x: Value,
     weights: Value,
@@ -183,7 +179,7 @@ def attention(
     return [ew.cast(result, bias.dtype) for result in results]
 
 
-@onnx_op("QEmbedLayerNormalization", domain=_DOMAIN)
+@onnx_op("QEmbedLayerNormalization", domain=MICROSOFT)
 def embed_quantized(
     words: Value, segments: Value | None, *rest: Value | None, epsilon: float = 1e-12
 ) -> Sequence[Value]:
@@ -207,7 +203,7 @@ def _unpacked(packed: Value, bits: int, count: Dim) -> Value:
     return views.slice_axis(codes, -1, 0, count)
 
 
-@onnx_op("MatMulNBits", domain=_DOMAIN)
+@onnx_op("MatMulNBits", domain=MICROSOFT)
 def matmul_n_bits(
     a: Value,
     b: Value,

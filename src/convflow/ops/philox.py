@@ -6,15 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import FLOAT32, FLOAT64, DType, is_float, is_integer
+from convflow.ir.dtypes import FLOAT32, FLOAT64, UINT64, DType, is_float, is_integer
 from convflow.ir.graph import Value
 from convflow.ir.sizes import Dim, Shape
 from convflow.ops import elementwise as ew
-from convflow.ops import joining, views
+from convflow.ops import joining, special, views
 from convflow.ops.builder import refuse
 from convflow.ops.sources import iota
 
-UINT64: DType = np.dtype(np.uint64)
 _FRACTION_BITS = {"float32": 23, "float16": 10, "bfloat16": 7}
 
 
@@ -79,6 +78,12 @@ class Philox:
             radius, angle = ew.sqrt(ew.multiply(ew.log(ew.maximum(first, 1e-7)), -2)), ew.multiply(second, 2 * math.pi)
             columns += [ew.multiply(ew.sin(angle), radius), ew.multiply(ew.cos(angle), radius)]
         return ew.cast(_interleaved(columns, shape), dtype)
+
+    def truncated_normal(self, shape: Shape, dtype: DType) -> Value:
+        """Within two standard deviations. TensorFlow draws again for the rest, so its numbers are other ones."""
+        centred = ew.subtract(ew.multiply(self.uniform(shape, FLOAT64), 2), 1)
+        quantiles = special.erfinv(ew.multiply(centred, math.erf(math.sqrt(2))))
+        return ew.cast(ew.multiply(quantiles, math.sqrt(2)), dtype)
 
     def bits(self, shape: Shape, dtype: DType) -> Value:
         """As many random bits as an integer type has, but at least 32, held in uint64."""

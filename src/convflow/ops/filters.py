@@ -1,0 +1,73 @@
+"""Resizing one axis of a float32 tensor to a `new` size with a wide filter. Coordinates are float32 too."""
+
+import math
+from collections.abc import Callable
+
+from convflow.ir import sizes
+from convflow.ir.dtypes import BOOL, FLOAT32
+from convflow.ir.graph import Value
+from convflow.ir.sizes import Dim
+from convflow.ops import elementwise as ew
+from convflow.ops import resizing
+from convflow.ops.reductions import reduce
+from convflow.ops.sources import iota
+
+
+def _numbers(*shape: Dim) -> Value:
+    return ew.cast(iota(shape), FLOAT32)
+
+
+def average_areas(x: Value, axis: int, new: Dim, step: Value, taps: Dim) -> Value:
+    """Each result is the mean of a stretch that is `step` long, and touches at most `taps` elements."""
+    start, end = (ew.multiply(ew.add(_numbers(new), side), step) for side in (0, 1))
+    positions = ew.add(ew.floor(start), _numbers(taps, 1))
+    covered = ew.subtract(ew.minimum(ew.add(positions, 1), end), ew.maximum(positions, start))
+    return resizing.weighted_sum(x, axis, positions, ew.divide(ew.maximum(covered, 0), step))
+
+
+def _lanczos(radius: int) -> tuple[float, Callable[[Value], Value]]:
+    def weight(distance: Value) -> Value:
+        angle = ew.multiply(distance, math.pi)
+        waves = ew.multiply(ew.multiply(ew.sin(angle), ew.sin(ew.divide(angle, radius))), radius)
+        return ew.where(ew.less_equal(distance, 1e-3), 1, ew.divide(waves, ew.multiply(angle, angle)))
+
+    return radius, weight
+
+
+def _mitchell(distance: Value) -> Value:
+    def polynomial(*factors: float) -> Value:
+        result = ew.as_value(0, FLOAT32)
+        for factor in factors:
+            result = ew.add(ew.multiply(result, distance), factor / 18)
+        return result
+
+    return ew.where(ew.less(distance, 1), polynomial(21, -36, 0, 16), polynomial(-7, 36, -60, 32))
+
+
+KERNELS: dict[str, tuple[float, Callable[[Value], Value]]] = {
+    **{f"lanczos{radius}": _lanczos(radius) for radius in (1, 3, 5)},
+    "box": (1, lambda distance: ew.multiply(ew.add(ew.sign(ew.subtract(0.5, distance)), 1), 0.5)),
+    "gaussian": (1.5, lambda distance: ew.exp(ew.multiply(ew.multiply(distance, distance), -2))),
+    "keyscubic": (2, lambda distance: resizing.cubic_weight(distance, -0.5)),
+    "mitchellcubic": (2, _mitchell),
+    "triangle": (1, lambda distance: ew.subtract(1, distance)),
+}
+"""Each filter's radius, and its weight at a distance below that."""
+
+
+def resample(x: Value, axis: int, new: Dim, scale: Value, translation: Value, kernel: str, antialias: bool) -> Value:
+    """With `antialias`, the filter widens as the axis shrinks. What comes from outside the input is 0."""
+    (radius, weight), old = KERNELS[kernel], x.shape[axis]
+    step = ew.divide(1, scale)
+    shift = ew.multiply(step, translation)
+    centre = ew.subtract(ew.multiply(ew.add(_numbers(new), 0.5), step), shift)
+    widening = ew.maximum(step, 1) if antialias else ew.as_value(1, FLOAT32)
+    reach = ew.multiply(widening, radius)
+    taps = sizes.minimum(2 * resizing.as_count(ew.ceil(ew.minimum(reach, old))) + 1, old)
+    positions = ew.add(ew.maximum(ew.ceil(ew.subtract(ew.subtract(centre, reach), 0.5)), 0), _numbers(taps, 1))
+    distance = ew.absolute(ew.multiply(ew.subtract(ew.add(positions, 0.5), centre), ew.divide(1, widening)))
+    is_inside = ew.bitwise_and(ew.less_equal(0, centre), ew.less_equal(centre, old))
+    counts = ew.bitwise_and(ew.bitwise_and(ew.less(distance, radius), ew.less(positions, old)), is_inside)
+    weights = ew.where(counts, weight(distance), 0)
+    total = reduce("add", weights, [0])
+    return resizing.weighted_sum(x, axis, positions, ew.divide(weights, ew.where(ew.cast(total, BOOL), total, 1)))
