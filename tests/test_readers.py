@@ -92,12 +92,9 @@ def test_a_node_without_outputs_is_skipped_if_it_is_dead(op):
 
 
 def test_any_byte_but_zero_is_true():
-    proto = onnx.load_from_string(model([node("Cast", "b", to=onnx.TensorProto.INT32)], {}, {"b": np.ones(3, bool)}))
+    proto = onnx.load_from_string(model([node("Identity", "b")], {}, {"b": np.ones(3, bool)}))
     proto.graph.initializer[0].raw_data = bytes([0, 2, 255])
-    proto.graph.node.append(node("Where", "p b b", "z"))
-    proto.graph.node[0].input[0] = "z"
-    proto.graph.input.append(helper.make_tensor_value_info("p", onnx.TensorProto.BOOL, [3]))
-    assert run(proto.SerializeToString(), {"p": np.ones(3, bool)})[0].tolist() == [0, 1, 1]
+    assert run(proto.SerializeToString(), {})[0].view(np.uint8).tolist() == [0, 1, 1]
 
 
 @pytest.mark.parametrize("indices", [[0], [0, 1, 2], [0, -1]])
@@ -142,3 +139,10 @@ def test_a_long_sequence_is_mapped_in_a_loop():
         return calls_in(lambda: np.testing.assert_array_equal(run(data, feeds)[0], -feeds["x"])).total()
 
     assert calls(400) < calls(200)
+
+
+def test_the_fused_depthwise_layer_of_tensorflow_js():
+    graph, x, w, bias = GraphDef(), normal(1, 2, 2, 3), normal(1, 1, 3, 1), normal(3)
+    settings = {"strides": [1] * 4, "padding": "SAME", "fused_ops": ["BiasAdd", "Relu"]}
+    result = graph.add("RefIdentity", graph.add("FusedDepthwiseConv2dNative", x, w, bias, **settings))
+    np.testing.assert_allclose(graph.run(result), np.maximum(x * w.ravel() + bias, 0), rtol=1e-6)

@@ -10,7 +10,6 @@ import safetensors.numpy
 
 from convflow.errors import InputError, ModelError, UnsupportedError
 from convflow.formats.sniffing import failed_download
-from convflow.formats.wire import with_plain_booleans
 from convflow.ir.dtypes import Array, dtype_named
 
 VERSION = 1
@@ -78,7 +77,7 @@ def decode(data: bytes) -> Any:
 def _array(name: str, entry: dict[str, Any]) -> Array:
     if entry["dtype"] not in _DTYPES:
         raise UnsupportedError(f"its tensor {name!r} is of type {entry['dtype']}; convert that to a wider real type")
-    flat = with_plain_booleans(np.frombuffer(entry["data"], dtype_named(_DTYPES[entry["dtype"]])))
+    flat = np.frombuffer(entry["data"], dtype_named(_DTYPES[entry["dtype"]]))
     try:
         return flat.reshape(entry["shape"]).copy()
     except ValueError as error:

@@ -1,10 +1,9 @@
-"""Reading raw bytes: protobuf's wire format, as far as it is needed without `protobuf`, and booleans."""
+"""Protobuf's wire format, as far as it is read without `protobuf`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
 from convflow.errors import ModelError
-from convflow.ir.dtypes import BOOL, UINT8, Array
 
 NUMBER, SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -33,8 +32,3 @@ def fields(data: memoryview) -> Iterator[tuple[int, int, memoryview]]:
             else:
                 at = start + _FIXED_BYTES[kind] if kind in _FIXED_BYTES else varint(data, start)[1]
             yield number, kind, data[start:at]
-
-
-def with_plain_booleans(array: Array) -> Array:
-    """A file may hold any byte for a boolean, and kernels take each to be 0 or 1."""
-    return array.view(UINT8).astype(BOOL) if array.dtype == BOOL else array

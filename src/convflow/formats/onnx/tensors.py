@@ -8,7 +8,6 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from convflow.errors import ModelError, UnsupportedError
 from convflow.formats.onnx.external import ExternalFiles
-from convflow.formats.wire import with_plain_booleans
 from convflow.ir.dtypes import STRING, Array, DType
 from convflow.ir.graph import TensorInfo
 from convflow.limits import Allowance
@@ -80,6 +79,6 @@ class TensorReader:
 
 def _decoded(proto: onnx.TensorProto) -> Array:
     try:
-        return with_plain_booleans(numpy_helper.to_array(proto))
+        return numpy_helper.to_array(proto)
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise ModelError(f"the data of tensor {proto.name!r} {list(proto.dims)} cannot be read: {error}") from None

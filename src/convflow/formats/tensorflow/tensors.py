@@ -9,7 +9,7 @@ import numpy as np
 from convflow.errors import ModelError
 from convflow.formats.tensorflow.messages import DATA_TYPES, REFERENCE, Message
 from convflow.formats.tensorflow.records import RESOURCE, VARIANT, OpaqueTensor
-from convflow.formats.wire import varint, with_plain_booleans
+from convflow.formats.wire import varint
 from convflow.ir.dtypes import INT64, STRING, Array, DType, dtype_named
 from convflow.limits import Allowance
 
@@ -77,7 +77,9 @@ def packed_strings(data: bytes, count: int, gap: int = 0) -> list[bytes]:
 def from_bytes(data: bytes, dtype: DType, shape: tuple[int, ...]) -> Array:
     if len(data) != (size := math.prod(shape) * dtype.itemsize):
         raise ModelError(f"a {dtype} tensor of shape {list(shape)} takes {size} bytes, but has {len(data)}")
-    return with_plain_booleans(np.frombuffer(data, dtype)).reshape(shape)
+    if dtype.kind == "b":  # any byte but 0 is true
+        return np.frombuffer(data, np.uint8).astype(dtype).reshape(shape)
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def array_of(proto: Message, allowance: Allowance | None = None) -> Array | OpaqueTensor:
