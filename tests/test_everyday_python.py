@@ -141,3 +141,12 @@ def test_a_saved_graph_under_short_names_and_in_a_session(tmp_path):
         ort.InferenceSession(tmp_path / "model.onnx", ["CPUExecutionProvider"])
     with pytest.raises(cf.InputError, match="input_feed must be a dict"):
         ort.InferenceSession(tmp_path / "model.onnx").run(None, [ROW])
+
+
+def test_an_operation_that_fails_adds_no_output():
+    with cf.Graph() as graph:
+        x = cf.placeholder("float32", [3], name="x")
+        with pytest.raises(cf.InputError):
+            x + np.ones(4, np.float32)
+        y = x * 2
+    assert [output.name for output in cf.compile(graph).outputs] == [y.name]

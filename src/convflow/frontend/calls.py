@@ -90,6 +90,7 @@ def apply(
     if graph := next((x.graph for x in given if isinstance(x, Output)), None):
         scope = current_scope(graph)
         inputs = [as_output(x, scope) for x in given]
+        graph._literals.update(output._value for output, x in zip(inputs, given, strict=True) if output is not x)
         results = graph._add_node(scope._origin(op_type, name), call, inputs, dtypes).outputs  # type: ignore[arg-type]
     else:
         results = eager.run(op_type, call, given, len(dtypes))  # type: ignore[arg-type]

@@ -103,6 +103,7 @@ class Graph:
         self._regions = [Region()]  # the top level, then the bodies that are being built
         self._operations: dict[str, Operation] = {}
         self._names: set[str] = set()
+        self._literals: set[Value] = set()  # never default outputs, even if the operation they were for has failed
         self._variables: dict[VariableState, Output] = {}
         self._shadow = Shadow()
         self.root = Scope(self)
@@ -233,7 +234,7 @@ class Graph:
         operations = [operation for operation in self._operations.values() if operation._region is top]
         if not operations:
             raise InputError("this graph is empty; add operations inside `with graph:`, or get one from cf.load")
-        read = {value for node in top.nodes for value in node.reads()}
+        read = {value for node in top.nodes for value in node.reads()} | self._literals
         last = [value for node in top.nodes if read.isdisjoint(node.outputs) for value in node.outputs]
         outputs = [output for operation in operations for output in operation.outputs]
         tensors = {output.name: output._value for output in outputs}

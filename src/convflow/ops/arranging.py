@@ -15,7 +15,7 @@ from convflow.ops.sources import positions_along
 def tile(x: Value, repeats: Sequence[Dim]) -> Value:
     if len(repeats) != x.rank:
         raise refuse("it needs one count for each axis of ", x, f", but has {len(repeats)}")
-    pairs = list(zip(views.require_shape(repeats), x.shape, strict=True))
+    pairs = list(zip(views.checked_shape(repeats), x.shape, strict=True))
     spread = views.stretch(views.expand_dims(x, range(0, 2 * x.rank, 2)), tuple(n for pair in pairs for n in pair))
     return emit(views.Reshape(tuple(count * size for count, size in pairs)), spread)
 

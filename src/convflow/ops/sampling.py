@@ -94,7 +94,7 @@ def affine_grid(theta: Value, shape: Shape, corners_aligned: bool) -> Value:
     rank = len(shape) - 2
     for fits in (int(theta.rank == 3 and rank > 0), *map(sizes.equal, theta.shape, (*shape[:1], rank, rank + 1))):
         require(fits, "the matrices ", theta, " do not fit the shape ", shape)
-    shape = views.require_shape(shape)
+    shape = views.checked_shape(shape)
     columns = views.expand_dims(ew.widened_float(theta), range(1, rank + 1))
     result = views.select_index(columns, rank + 2, rank)
     for axis, size in enumerate(shape[2:]):

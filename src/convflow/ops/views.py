@@ -196,7 +196,7 @@ def move_axis(x: Value, source: int, target: int) -> Value:
     return transpose(x, order)
 
 
-def require_shape(shape: Sequence[Dim]) -> Shape:
+def checked_shape(shape: Sequence[Dim]) -> Shape:
     for size in shape:
         require(sizes.at_least(size, 0), "the shape ", shape, " has a negative size")
     return tuple(map(sizes.resolve, shape))
@@ -257,7 +257,7 @@ def stretch(x: Value, shape: Shape) -> Value:
 
 
 def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
-    target = require_shape(shape)
+    target = checked_shape(shape)
     pairs = zip(reversed(x.shape), reversed(target), strict=False)
     for fits in (int(x.rank <= len(target)), *(sizes.broadcasts_to(old, new) for old, new in pairs)):
         require(fits, "cannot broadcast ", x, " to ", target)
@@ -341,6 +341,6 @@ def select_index(x: Value, axis: int, index: Dim) -> Value:
 
 def split(x: Value, axis: int, counts: Sequence[Dim]) -> list[Value]:
     axis = normalize_axis(axis, x.rank)
-    fits = sizes.equal(sizes.total(require_shape(counts)), x.shape[axis])
+    fits = sizes.equal(sizes.total(checked_shape(counts)), x.shape[axis])
     require(fits, "the pieces ", counts, f" do not add up to axis {axis} of ", x)
     return [narrow(x, axis, sizes.total(counts[:index]), count) for index, count in enumerate(counts)]

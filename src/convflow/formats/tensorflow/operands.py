@@ -13,6 +13,7 @@ from convflow.ops import joining, reductions, views
 from convflow.ops.builder import normalize_axis, refuse, require
 from convflow.ops.checks import as_indices, scalar
 from convflow.ops.facts import size_from, sizes_from, static_ints
+from convflow.ops.indexing import from_the_start
 from convflow.ops.sources import size_tensor
 
 
@@ -55,11 +56,11 @@ def as_tensor(items: Dim | Sequence[Dim], dtype: DType) -> Value:
     return ew.cast(size_tensor(items), dtype)
 
 
-def from_start(indices: Value, size: Dim) -> Value:
+def nonnegative_indices(indices: Value, size: Dim) -> Value:
     """Indices that TensorFlow does not count from the end: a negative one is out of range."""
     indices = as_indices(indices)
     if indices.known is None:
-        return ew.where(ew.less(indices, 0), size, indices)
+        return from_the_start(indices, size)
     if indices.known.size:
         least = size_from(reductions.reduce("minimum", indices, range(indices.rank)))
         require(sizes.at_least(least, 0), "index ", least, " is out of range: it is negative", kind=IndexRangeError)

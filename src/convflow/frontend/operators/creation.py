@@ -132,7 +132,7 @@ def arange(
 
 
 def _linspace(start: Value, stop: Value, sizes: Shape, endpoint: bool, dtype: DType) -> Value:
-    (count,) = views.require_shape(sizes)
+    (count,) = views.checked_shape(sizes)
     steps, index = maximum(count - endpoint, 1), iota([count])
     step = ew.divide(ew.subtract(stop, start), steps)
     points = ew.add(start, ew.multiply(ew.cast(index, FLOAT64), step))
@@ -160,7 +160,7 @@ def _diagonal_numbers(rows: Any, columns: Any) -> Value:
 
 
 def _eye(one: Value, sizes: Shape) -> Value:
-    return ew.where(ew.equal(_diagonal_numbers(*views.require_shape(sizes[:2])), sizes[2]), one, 0)
+    return ew.where(ew.equal(_diagonal_numbers(*views.checked_shape(sizes[:2])), sizes[2]), one, 0)
 
 
 def eye(

@@ -180,7 +180,7 @@ def roll(x: Tensor, /, shift: Any, axis: Any = None, *, name: str | None = None)
 
 def _tile(x: Value, sizes: Shape) -> Value:
     rank = max(x.rank, len(sizes))
-    shape, counts = ((1,) * (rank - len(given)) + given for given in (x.shape, views.require_shape(sizes)))
+    shape, counts = ((1,) * (rank - len(given)) + given for given in (x.shape, views.checked_shape(sizes)))
     spaced = views.reshape(x, [part for size in shape for part in (1, size)])
     repeated = views.stretch(spaced, tuple(part for pair in zip(counts, shape, strict=True) for part in pair))
     return views.reshape(repeated, [count * size for count, size in zip(counts, shape, strict=True)])

@@ -82,13 +82,13 @@ def _repeat(x: Value, repeats: Value, axis: int | None) -> Value:
         raise refuse("repeats must be an integer or a vector of them, but is ", repeats)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if repeats.rank == 0:
-        (count,) = views.require_shape([size_from(repeats)])
+        (count,) = views.checked_shape([size_from(repeats)])
         spread = views.stretch(views.expand_dims(x, [axis + 1]), (*before, size, count, *after))
         return views.reshape(spread, [*before, size * count, *after])
     counts = views.broadcast_to(ew.cast(repeats, INT64), [size])
     require(at_least(size_from(reduce("minimum", counts, [0])), 0), "repeats must not be negative")
     total = size_from(reduce("add", counts, [0]))
-    return indexing.take(x, _search(scan("add", counts, 0), iota(views.require_shape([total])), None, True), axis)
+    return indexing.take(x, _search(scan("add", counts, 0), iota(views.checked_shape([total])), None, True), axis)
 
 
 def repeat(x: Tensor, repeats: Tensor, /, axis: int | None = None, *, name: str | None = None) -> Any:

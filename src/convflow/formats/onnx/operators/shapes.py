@@ -69,7 +69,7 @@ def squeeze(x: Value, given: Value | None = None, *, axes: Sequence[int] | None 
 
 @onnx_op("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return views.stretch(x, views.broadcast_shapes(x.shape, views.require_shape(sizes_from(shape))))
+    return views.stretch(x, views.broadcast_shapes(x.shape, views.checked_shape(sizes_from(shape))))
 
 
 @onnx_op("Concat")

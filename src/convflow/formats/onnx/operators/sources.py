@@ -61,7 +61,7 @@ def _drawing(
     if like is not None:
         drawn, default = like.shape, like.dtype
     elif shape is not None:
-        drawn, default = views.require_shape(shape), FLOAT32
+        drawn, default = views.checked_shape(shape), FLOAT32
     else:
         raise refuse("it has no shape", kind=ModelError)
     own_seed = None if seed is None else int(np.float32(seed).view(np.int32))
@@ -108,7 +108,7 @@ def multinomial(
     logits: Value, *, node: OnnxNode, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
 ) -> Value:
     _, result, stream, own_seed = _drawing(node, logits, None, dtype, seed)
-    drawn = random.uniform(views.require_shape([*logits.shape[:1], sample_size]), FLOAT64, stream, own_seed)
+    drawn = random.uniform(views.checked_shape([*logits.shape[:1], sample_size]), FLOAT64, stream, own_seed)
     return ew.cast(random.categories(logits, drawn), result)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convflow.errors import ModelError, UnsupportedError
-from convflow.formats.tensorflow.operands import axis_of, count_of_pieces, from_start, sizes_of
+from convflow.formats.tensorflow.operands import axis_of, count_of_pieces, nonnegative_indices, sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL, INT64
@@ -28,7 +28,7 @@ def gather(data: Value, indices: Value, axis: Value | None = None, *, batch_dims
     along = along or batch  # TensorFlow's kernel takes an axis of 0 for one that was left out
     if not 0 <= batch <= min(along, indices.rank) or along >= data.rank:
         raise refuse(f"batch_dims {batch_dims} does not fit axis {along} of ", data, " and the indices ", indices)
-    indices = from_start(indices, data.shape[along])
+    indices = nonnegative_indices(indices, data.shape[along])
     if not batch:
         return indexing.take(data, indices, along)
     require_shape(indices, (*data.shape[:batch], *indices.shape[batch:]), "the indices")
@@ -47,7 +47,7 @@ def _by_tuples(data: Value, indices: Value, node: TfNode) -> tuple[Value, indexi
         data, indices = views.expand_dims(data, [0]), ew.full((*indices.shape[:-1], 1), 0, INT64)
     addressing, shape = indexing.by_tuples(data, indices)
     pairs = zip(addressing, data.shape, strict=True)
-    return data, [entry if isinstance(entry, int) else from_start(entry, size) for entry, size in pairs], shape
+    return data, [entry if isinstance(entry, int) else nonnegative_indices(entry, size) for entry, size in pairs], shape
 
 
 @tf_op("GatherNd")
@@ -84,7 +84,9 @@ def scatter_rows(data: Value, rows: Value, updates: Value, combine: str | None =
     """`updates` has the axes of `rows`, then those of one row of the data."""
     require_shape(updates, (*rows.shape, *data.shape[1:]), "the data")
     after = range(rows.rank, updates.rank)
-    return indexing.scatter(data, [views.expand_dims(from_start(rows, data.shape[0]), after), *after], updates, combine)
+    return indexing.scatter(
+        data, [views.expand_dims(nonnegative_indices(rows, data.shape[0]), after), *after], updates, combine
+    )
 
 
 @tf_op("InplaceUpdate", "InplaceAdd", "InplaceSub")
@@ -118,7 +120,7 @@ def positions(x: Value) -> Value:
 
 @tf_op("UnravelIndex")
 def unravel_index(indices: Value, dims: Value) -> Value:
-    shape = views.require_shape(sizes_of(dims))
+    shape = views.checked_shape(sizes_of(dims))
     flat = as_indices(indices)
     outside = ew.bitwise_or(ew.less(flat, 0), ew.less_equal(sizes.product(shape), flat))
     require(1 - size_from(reductions.reduce("maximum", outside, range(flat.rank))), "an index lies outside ", shape)

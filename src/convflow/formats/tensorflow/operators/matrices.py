@@ -42,7 +42,7 @@ def from_diagonals(
         for size, own in zip(given, least, strict=True)
     ]
     elsewhere = ew.as_value(0, packed.dtype) if fill is None else scalar(fill)
-    return band.within(*views.require_shape(shape)).unpack(packed, elsewhere)
+    return band.within(*views.checked_shape(shape)).unpack(packed, elsewhere)
 
 
 @tf_op("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")

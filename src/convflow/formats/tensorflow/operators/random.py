@@ -99,7 +99,7 @@ def _generator(node: TfNode, shape: Shape, state: Sequence[Value]) -> Philox:
 @tf_op(*(f"Stateless{name}{version}" for name in _STATELESS for version in ("", "V2")))
 def draw(shape: Value, *operands: Value, node: TfNode, dtype: DType | None = None) -> Value:
     name = node.op_type.removeprefix("Stateless").removesuffix("V2")
-    drawn = views.require_shape(sizes_of(shape))
+    drawn = views.checked_shape(sizes_of(shape))
     if name != "RandomUniformInt":
         default = UINT64 if name == "RandomUniformFullInt" else FLOAT32
         return _DISTRIBUTIONS[name](_generator(node, drawn, operands), drawn, default if dtype is None else dtype)
@@ -110,7 +110,7 @@ def draw(shape: Value, *operands: Value, node: TfNode, dtype: DType | None = Non
 
 @tf_op("Multinomial", "StatelessMultinomial")
 def multinomial(logits: Value, count: Value, *state: Value, node: TfNode, output_dtype: DType = INT64) -> Value:
-    shape = views.require_shape([*logits.shape[:1], size_from(count)])
+    shape = views.checked_shape([*logits.shape[:1], size_from(count)])
     return ew.cast(random.categories(logits, _generator(node, shape, state).uniform(shape, FLOAT64)), output_dtype)
 
 

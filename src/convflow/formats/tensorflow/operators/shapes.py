@@ -109,7 +109,7 @@ def broadcast_to(x: Value, shape: Value) -> Value:
 
 @tf_op("BroadcastArgs")
 def broadcast_shapes(a: Value, b: Value) -> Value:
-    return as_tensor(views.broadcast_shapes(*(views.require_shape(sizes_of(x)) for x in (a, b))), a.dtype)
+    return as_tensor(views.broadcast_shapes(*(views.checked_shape(sizes_of(x)) for x in (a, b))), a.dtype)
 
 
 @tf_op("BroadcastGradientArgs", outputs="r0 r1")
