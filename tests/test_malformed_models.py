@@ -59,6 +59,13 @@ def test_a_type_whose_name_is_not_text():
         cf.load(b'node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: \xff } } }')
 
 
+@pytest.mark.parametrize("name", [b"spare", b"weight"])
+def test_an_input_or_a_constant_whose_name_is_not_text(name):
+    data = model([node("Neg", "x")], {"x": X, "spare": X}, {"weight": X})
+    with pytest.raises(cf.ModelError, match="not valid text"):
+        cf.load(data.replace(name, name[:-1] + b"\xff"))
+
+
 def test_an_attribute_that_the_opset_does_not_know_has_its_type_checked():
     data = model([node("QuantizeLinear", "x scale", axis=[1])], {"x": X}, {"scale": X[0, :, 0]}, opset=10)
     with pytest.raises(cf.ModelError, match="'axis' has the wrong type"):

@@ -96,6 +96,8 @@ class _Reader:
     def region(self, graph: onnx.GraphProto, scope: ChainMap[str, Value]) -> Region:
         """Fills the innermost map of `scope`. An initializer that is also an input counts as a constant."""
         own = scope.maps[0]
+        for named in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer), *graph.input):
+            self.named(named.name)
         own.update((proto.name, Value.of(self.tensors.array(proto), name=proto.name)) for proto in graph.initializer)
         for sparse in graph.sparse_initializer:
             own[sparse.values.name] = Value.of(self.tensors.dense(sparse), name=sparse.values.name)
