@@ -46,6 +46,16 @@ def _fmod(a: Reg, b: Reg) -> Reg:
 
 
 def _remainder(a: Reg, b: Reg) -> Reg:
+    if a.type.kind == "f" or b.number is not None:
+        return _divided_remainder(a, b)
+    # Integers are divided lane by lane, and an index that wraps round is mostly in range already.
+    result = Variable(a)
+    with a.code.when(((a < 0) | (a >= b)).any()):
+        result.value = _divided_remainder(a, b)
+    return result.value
+
+
+def _divided_remainder(a: Reg, b: Reg) -> Reg:
     rest = _fmod(a, b)
     result = a.code.select(_signs_differ(rest, b), rest + b, rest)
     return maths.copysign(result, b) if a.type.kind == "f" else result

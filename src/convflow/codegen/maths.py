@@ -20,11 +20,12 @@ class _Format(NamedTuple):
     atan_terms: int
     ln2_high: float  # short enough that its product with an exponent is exact
     ln2_low: float  # the rest of log(2)
+    largest_exponent: float  # whose `exp` is finite
 
 
 _FORMATS = {
-    32: _Format(23, 127, 7, 5, 9, 0.693359375, math.log(2) - 0.693359375),
-    64: _Format(52, 1023, 13, 11, 20, 0.6931471803691238, 1.9082149292705877e-10),
+    32: _Format(23, 127, 7, 5, 9, 0.693359375, math.log(2) - 0.693359375, 88.72283172607422),
+    64: _Format(52, 1023, 13, 11, 20, 0.6931471803691238, 1.9082149292705877e-10, 709.782712893384),
 }
 
 # Weighted minimax fits of log2(erfc(x)) / x on [0, 4], and of (2^x - 1) / x on [-1/2, 1/2].
@@ -40,6 +41,8 @@ _ERFC_SLOPE = (
     1.09934899e-05,
 )
 _EXP2_SLOPE = (0.693147182, 0.240226492, 0.0555036739, 0.0096183084, 0.00133873976, 0.000153830784)
+# Likewise of (e^x - 1) / x on [-log(2) / 2, log(2) / 2].
+_EXP_SLOPE = (1, 0.49999994, 0.166665211, 0.041668389, 0.00836874545, 0.00138145406)
 
 # Pi as a sum: of float32s for a fused multiply-add, and of float64s, the first short enough to multiply exactly.
 _PI_IN_FLOAT32 = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
@@ -76,13 +79,27 @@ def _power_of_two(exponent: Reg) -> Reg:
     return ((exponent + form.bias) << form.fraction_bits).bits_as(exponent.type.holding("f"))
 
 
-def exp_parts(x: Reg) -> tuple[Reg, Reg]:
-    """`(n, m)` with `exp(x) = 2^n * (1 + m)`."""
+def _without_doublings(x: Reg) -> tuple[Reg, Reg]:
+    """`(n, x - n * log(2))`, for the `n` that leaves least."""
     code, form = x.code, _FORMATS[x.type.bits]
     rounded, exponent = nearest(x, 1 / math.log(2))
-    rest = code.multiply_add(rounded, -form.ln2_low, code.multiply_add(rounded, -form.ln2_high, x))
-    series = polynomial(rest, [1 / math.factorial(n) for n in range(2, form.exp_terms + 1)])
-    return exponent, code.multiply_add(rest * rest, series, rest)
+    return exponent, code.multiply_add(rounded, -form.ln2_low, code.multiply_add(rounded, -form.ln2_high, x))
+
+
+def exp_parts(x: Reg) -> tuple[Reg, Reg]:
+    """`(n, m)` with `exp(x) = 2^n * (1 + m)`, where `m` keeps its digits near zero."""
+    exponent, rest = _without_doublings(x)
+    series = polynomial(rest, [1 / math.factorial(n) for n in range(2, _FORMATS[x.type.bits].exp_terms + 1)])
+    return exponent, x.code.multiply_add(rest * rest, series, rest)
+
+
+def _exp_factors(x: Reg) -> tuple[Reg, Reg]:
+    """`(n, p)` with `exp(x) = 2^n * p`. It is quicker than `exp_parts` in float32."""
+    if x.type.bits == 64:
+        exponent, fraction = exp_parts(x)
+        return exponent, fraction + 1
+    exponent, rest = _without_doublings(x)
+    return exponent, polynomial(rest, (1, *_EXP_SLOPE))
 
 
 def scaled(x: Reg, exponent: Reg) -> Reg:
@@ -92,10 +109,12 @@ def scaled(x: Reg, exponent: Reg) -> Reg:
 
 
 def exp(x: Reg) -> Reg:
-    bias = _FORMATS[x.type.bits].bias
-    least = (1.0001 - bias) * math.log(2)
-    exponent, fraction = exp_parts(clamp(x, least, (bias + 2) * math.log(2)))
-    return x.code.select(x < least, 0, scaled(fraction + 1, exponent))
+    code, form = x.code, _FORMATS[x.type.bits]
+    exponent, power = _exp_factors(x)
+    result = (power.bits_as(exponent.type) + (exponent << form.fraction_bits)).bits_as(x.type)
+    # Out of range, those bits mean nothing. The product is infinite, or NaN for a NaN.
+    result = code.select(x <= form.largest_exponent, result, x * math.inf)
+    return code.select(x < (1.0001 - form.bias) * math.log(2), 0, result)
 
 
 def _bounded_expm1(x: Reg) -> Reg:
@@ -105,7 +124,10 @@ def _bounded_expm1(x: Reg) -> Reg:
 
 
 def expm1(x: Reg) -> Reg:
-    return x.code.select(x > 40, exp(x), _bounded_expm1(x))
+    # Half of the result is within range for a little longer than the whole, which then overflows as it should.
+    exponent, fraction = exp_parts(clamp(x, -40, (_FORMATS[x.type.bits].bias + 1.4) * math.log(2)))
+    half = _power_of_two(exponent - 1)
+    return x.code.multiply_add(half, fraction, half - 0.5) * 2
 
 
 def tanh(x: Reg) -> Reg:
@@ -114,7 +136,9 @@ def tanh(x: Reg) -> Reg:
 
 
 def sigmoid(x: Reg) -> Reg:
-    return 1 / (exp(-x) + 1)
+    # The largest power of two comes out as infinity, which gives the 0 that is wanted there.
+    exponent, power = _exp_factors(clamp(-x, -40, (_FORMATS[x.type.bits].bias + 1) * math.log(2)))
+    return 1 / x.code.multiply_add(_power_of_two(exponent), power, 1)
 
 
 def binade(x: Reg) -> tuple[Reg, Reg]:
