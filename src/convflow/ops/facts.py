@@ -1,6 +1,7 @@
 """Reading tensors while a graph is built: as run-time sizes where that will do, else as facts of a variant."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn, cast
@@ -16,6 +17,7 @@ from convflow.ir.variants import MAX_FACT_ELEMENTS
 from convflow.ops import elementwise
 from convflow.ops.base import Primitive
 from convflow.ops.builder import SMALL_ELEMENTS, current, refuse
+from convflow.ops.entries import entries_of, short_count
 
 _MAX_KNOWN_SIZES = 1 << 16  # a constant that repeats one value may be of any length at no cost
 
@@ -45,6 +47,22 @@ def sizes_from(value: Value, lower: float = -math.inf) -> Shape:
     if value.known is not None:
         _require_short(value, value.known.size, _MAX_KNOWN_SIZES)
         return tuple(map(sizes.resolve, value.known_sizes()))
+    if not short_count(value):
+        return _read(value, lower)
+    entries = entries_of(value)
+    taken = Counter(entry.source for entry in set(entries))
+    found = []
+    for index, (source, place) in enumerate(entries):
+        if source.known is not None:
+            found.append(sizes.resolve(source.known_sizes()[place]))
+        elif taken[source] == short_count(source):  # so `lower` holds for all of it, and its readers share its symbols
+            found.append(_read(source, lower)[place])
+        else:
+            found.append(_read(value, lower)[index])
+    return tuple(found)
+
+
+def _read(value: Value, lower: float) -> Shape:
     builder = current()
     if ("sizes", value) not in builder.shared:
         count = static(sizes.product(value.shape), "the number of sizes given")

@@ -14,6 +14,7 @@ from convflow.ops.joining import Concat, Pad
 from convflow.ops.reductions import Reduce, identity_of
 from convflow.ops.sources import constant
 from convflow.ops.views import Broadcast, Reshape, Slice, Transpose, View
+from convflow.transforms.counting import count_exactly
 
 RULES: dict[type[Op], list[Rule]] = {}
 
@@ -108,6 +109,9 @@ def expand_small_power(op: Elementwise, *operands: Value) -> Value | None:
         root = x if exponent == -1 else ew.sqrt(x)
         return root if exponent == 0.5 else ew.divide(1, root)
     return None
+
+
+rewrite(Elementwise)(count_exactly)
 
 
 def _operand_of(value: Value, function: str) -> Value | None:

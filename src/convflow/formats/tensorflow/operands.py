@@ -6,10 +6,10 @@ from convflow.errors import IndexRangeError, LimitError
 from convflow.ir import sizes
 from convflow.ir.dtypes import STRING, DType
 from convflow.ir.graph import Value
-from convflow.ir.sizes import Dim, Shape
+from convflow.ir.sizes import Dim
 from convflow.limits import MAX_PIECES, SEE_LIMITS
 from convflow.ops import elementwise as ew
-from convflow.ops import joining, reductions, views
+from convflow.ops import reductions
 from convflow.ops.builder import normalize_axis, refuse, require
 from convflow.ops.checks import as_indices, scalar
 from convflow.ops.facts import size_from, sizes_from, static_ints
@@ -17,18 +17,10 @@ from convflow.ops.indexing import from_the_start
 from convflow.ops.sources import size_tensor
 
 
-def sizes_of(value: Value) -> Shape:
-    """As `sizes_from`, but the known entries of a list stay known when it was packed with entries that are not."""
-    op = value.op
-    if isinstance(op, views.Reshape) or (isinstance(op, joining.Concat) and op.axis == 0):
-        return tuple(size for piece in value.operands for size in sizes_of(piece))
-    return sizes_from(value)
-
-
 def pairs_of(value: Value) -> list[tuple[Dim, Dim]]:
     """The rows of a matrix with two columns."""
     require(sizes.equal(value.shape[1], 2) if value.rank == 2 else 0, "expected a matrix of pairs, but got ", value)
-    found = sizes_of(value)
+    found = sizes_from(value)
     return list(zip(found[::2], found[1::2], strict=True))
 
 

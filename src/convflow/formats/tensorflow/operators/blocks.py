@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from convflow.errors import ModelError
 from convflow.formats.tensorflow.layouts import Layout
-from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
 from convflow.ops import arranging, interleaving
 from convflow.ops.builder import refuse, require
 from convflow.ops.checks import require_rank
-from convflow.ops.facts import static_ints
+from convflow.ops.facts import sizes_from, static_ints
 
 
 def _moved(x: Value, blocks: Sequence[int], ends: Value, op_type: str) -> Value:
@@ -20,7 +19,7 @@ def _moved(x: Value, blocks: Sequence[int], ends: Value, op_type: str) -> Value:
     require_rank(ends, 2, name="paddings or crops")
     for size, wanted in zip(ends.shape, (len(blocks), 2), strict=True):
         require(sizes.equal(size, wanted), "the paddings or crops ", ends, f" must be [{len(blocks)}, 2]")
-    amounts = sizes_of(ends)
+    amounts = sizes_from(ends)
     for amount in amounts:
         require(sizes.at_least(amount, 0), "the paddings or crops ", amounts, " must not be negative")
     function = interleaving.space_to_batch if op_type.startswith("Space") else interleaving.batch_to_space

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from convflow.formats.tensorflow.layouts import Layout
-from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TRANSLATIONS, TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
@@ -12,7 +11,7 @@ from convflow.ops import convolution, views
 from convflow.ops.builder import refuse, require
 from convflow.ops.checks import require_rank
 from convflow.ops.convolution import ConvOptions
-from convflow.ops.facts import static
+from convflow.ops.facts import sizes_from, static
 from convflow.ops.joining import Padding
 
 
@@ -96,7 +95,7 @@ def conv_transpose(
     """The attributes describe the convolution that goes from the `wanted` shape to that of `x`."""
     layout = Layout.of(x, data_format, 5 if "3D" in node.op_type else 4)
     require_rank(w, x.rank, name="filter")
-    shape = list(wanted.shape if node.op_type == "Conv3DBackpropInput" else sizes_of(wanted))
+    shape = list(wanted.shape if node.op_type == "Conv3DBackpropInput" else sizes_from(wanted))
     if len(shape) == x.rank - 2:
         shape.insert(0, x.shape[0])
         shape.insert(layout.channels, w.shape[-2])

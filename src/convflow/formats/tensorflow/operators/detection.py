@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, INT32
@@ -14,7 +13,7 @@ from convflow.ops import elementwise as ew
 from convflow.ops.activations import clip
 from convflow.ops.builder import refuse, require
 from convflow.ops.checks import require_rank, require_shape, scalar
-from convflow.ops.facts import size_from
+from convflow.ops.facts import size_from, sizes_from
 from convflow.ops.host import host_calls
 from convflow.ops.joining import pad
 from convflow.ops.sources import constant, size_tensor
@@ -27,7 +26,7 @@ def crop_and_resize(
     if method not in ("bilinear", "nearest"):
         raise refuse(f"the method {method!r} is unknown; use bilinear or nearest", kind=ModelError)
     require_shape(crop_size, [2], "the size of a crop")
-    return cropping.crop_and_resize(x, boxes, images, sizes_of(crop_size), method == "nearest", extrapolation_value)
+    return cropping.crop_and_resize(x, boxes, images, sizes_from(crop_size), method == "nearest", extrapolation_value)
 
 
 @tf_op("NonMaxSuppression", *(f"NonMaxSuppression{form}" for form in ("V2", "V3", "WithOverlaps")))

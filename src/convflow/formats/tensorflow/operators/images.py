@@ -3,7 +3,7 @@
 import numpy as np
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import require_file, sizes_of
+from convflow.formats.tensorflow.operands import require_file
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL, FLOAT32, UINT8, DType
@@ -13,7 +13,7 @@ from convflow.ops import elementwise as ew
 from convflow.ops.builder import refuse, require
 from convflow.ops.checks import require_shape
 from convflow.ops.control import cond
-from convflow.ops.facts import size_from
+from convflow.ops.facts import size_from, sizes_from
 from convflow.ops.host import host_calls
 
 
@@ -51,7 +51,7 @@ def decode(
 @tf_op("DecodeAndCropJpeg")
 def decode_and_crop(contents: Value, window: Value, *, node: TfNode, channels: int = 0, ratio: int = 1) -> Value:
     require_shape(window, [4], "the window")
-    x, edges = decode(contents, node=node, channels=channels, ratio=ratio), sizes_of(window)
+    x, edges = decode(contents, node=node, channels=channels, ratio=ratio), sizes_from(window)
     for axis, (start, count) in enumerate(zip(edges[:2], edges[2:], strict=True)):
         fits = sizes.at_least(sizes.minimum(start, count - 1, x.shape[axis] - start - count), 0)
         require(fits, "the window ", edges, " does not lie inside the image ", x)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convflow.errors import ModelError, UnsupportedError
-from convflow.formats.tensorflow.operands import axis_of, count_of_pieces, nonnegative_indices, sizes_of
+from convflow.formats.tensorflow.operands import axis_of, count_of_pieces, nonnegative_indices
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import BOOL, INT64
@@ -13,7 +13,7 @@ from convflow.ops import arranging, indexing, joining, reductions, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import SMALL_ELEMENTS, refuse, require
 from convflow.ops.checks import as_indices, require_least_rank, require_shape, scalar
-from convflow.ops.facts import size_from, static
+from convflow.ops.facts import size_from, sizes_from, static
 from convflow.ops.segments import count_of_labels
 from convflow.ops.sources import iota, size_tensor
 
@@ -77,7 +77,7 @@ def scatter_add(data: Value, indices: Value, updates: Value, *, node: TfNode) ->
 
 @tf_op("ScatterNd")
 def scatter_into_zeros(indices: Value, updates: Value, shape: Value, *, node: TfNode) -> Value:
-    return _scatter(ew.full(sizes_of(shape), 0, updates.dtype), indices, updates, "add", node)
+    return _scatter(ew.full(sizes_from(shape), 0, updates.dtype), indices, updates, "add", node)
 
 
 def scatter_rows(data: Value, rows: Value, updates: Value, combine: str | None = None) -> Value:
@@ -100,7 +100,7 @@ def update_rows(data: Value, rows: Value, updates: Value, *, node: TfNode) -> Va
 @tf_op("SparseToDense")
 def sparse_to_dense(indices: Value, shape: Value, values: Value, default: Value, *, node: TfNode) -> Value:
     indices = views.expand_dims(indices, range(indices.rank, 2))
-    dense = views.broadcast_to(scalar(default), sizes_of(shape))
+    dense = views.broadcast_to(scalar(default), sizes_from(shape))
     return _scatter(dense, indices, views.broadcast_to(values, indices.shape[:1]), None, node)
 
 
@@ -120,7 +120,7 @@ def positions(x: Value) -> Value:
 
 @tf_op("UnravelIndex")
 def unravel_index(indices: Value, dims: Value) -> Value:
-    shape = views.checked_shape(sizes_of(dims))
+    shape = views.checked_shape(sizes_from(dims))
     flat = as_indices(indices)
     outside = ew.bitwise_or(ew.less(flat, 0), ew.less_equal(sizes.product(shape), flat))
     require(1 - size_from(reductions.reduce("maximum", outside, range(flat.rank))), "an index lies outside ", shape)

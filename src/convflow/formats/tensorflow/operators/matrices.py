@@ -1,7 +1,6 @@
 """Diagonals, bands and inverses of matrices."""
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
@@ -10,7 +9,7 @@ from convflow.ops import elementwise as ew
 from convflow.ops.builder import refuse
 from convflow.ops.checks import require_all, require_least_rank, require_shape, scalar
 from convflow.ops.diagonals import Band
-from convflow.ops.facts import size_from, static_ints
+from convflow.ops.facts import size_from, sizes_from, static_ints
 
 
 def _band(k: Value | None, node: TfNode) -> Band:
@@ -79,7 +78,7 @@ def keep_band(x: Value, below: Value, above: Value) -> Value:
     """A negative count keeps a whole triangle."""
     require_least_rank(x, 2)
     for given, size, upper in ((below, x.shape[-2], True), (above, x.shape[-1], False)):
-        (count,) = sizes_of(scalar(given))
+        (count,) = sizes_from(scalar(given))
         if sizes.less(count, 0) != 1:
             count = sizes.select(sizes.less(count, 0), size, count)
             x = arranging.triangle(x, -count if upper else count, upper)

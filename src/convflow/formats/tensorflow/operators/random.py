@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Sequence
 
 from convflow.errors import ModelError, UnsupportedError
-from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
@@ -14,7 +13,7 @@ from convflow.ops import elementwise as ew
 from convflow.ops import indexing, joining, random, sorting, views
 from convflow.ops.builder import current, refuse, require, same_dtype
 from convflow.ops.checks import require_all, require_shape, scalar
-from convflow.ops.facts import size_from
+from convflow.ops.facts import size_from, sizes_from
 from convflow.ops.philox import Philox, joined
 from convflow.ops.sources import constant, size_tensor
 
@@ -99,7 +98,7 @@ def _generator(node: TfNode, shape: Shape, state: Sequence[Value]) -> Philox:
 @tf_op(*(f"Stateless{name}{version}" for name in _STATELESS for version in ("", "V2")))
 def draw(shape: Value, *operands: Value, node: TfNode, dtype: DType | None = None) -> Value:
     name = node.op_type.removeprefix("Stateless").removesuffix("V2")
-    drawn = views.checked_shape(sizes_of(shape))
+    drawn = views.checked_shape(sizes_from(shape))
     if name != "RandomUniformInt":
         default = UINT64 if name == "RandomUniformFullInt" else FLOAT32
         return _DISTRIBUTIONS[name](_generator(node, drawn, operands), drawn, default if dtype is None else dtype)

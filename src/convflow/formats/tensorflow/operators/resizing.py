@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32
@@ -15,6 +14,7 @@ from convflow.ops import elementwise as ew
 from convflow.ops import filters, resizing, views
 from convflow.ops.builder import refuse, require
 from convflow.ops.checks import require_all, require_rank, require_shape
+from convflow.ops.facts import sizes_from
 from convflow.ops.filters import KERNELS
 from convflow.ops.indexing import take
 from convflow.ops.proportional import Proportional
@@ -28,9 +28,9 @@ def _axes(x: Value, size: Value) -> Iterator[tuple[int, Dim, Dim]]:
     """Each axis with its old and new size. Gathering along a row is the dearer step, so it goes where rows are few."""
     require_rank(x, 4)
     require_shape(size, [2], "the size")
-    axes = list(enumerate(sizes_of(size), 1))
+    axes = list(enumerate(sizes_from(size), 1))
     for axis, count in axes[::-1] if sizes.at_least(axes[0][1], x.shape[1]) == 1 else axes:
-        require(sizes.at_least(count, 1), "the new size ", sizes_of(size), " must be positive")
+        require(sizes.at_least(count, 1), "the new size ", sizes_from(size), " must be positive")
         require(sizes.at_least(x.shape[axis], 1), "cannot resize the empty image ", x)
         yield axis, x.shape[axis], count
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from convflow.errors import ModelError, UnsupportedError
 from convflow.formats.tensorflow.flow import Truth
-from convflow.formats.tensorflow.operands import as_tensor, axis_of, count_of_pieces, pairs_of, sizes_of
+from convflow.formats.tensorflow.operands import as_tensor, axis_of, count_of_pieces, pairs_of
 from convflow.formats.tensorflow.registry import tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import INT32, DType
@@ -14,7 +14,7 @@ from convflow.ops import arranging, joining, views
 from convflow.ops import elementwise as ew
 from convflow.ops.builder import normalize_axis, refuse, require
 from convflow.ops.checks import require_least_rank, scalar
-from convflow.ops.facts import size_from, static, static_ints
+from convflow.ops.facts import size_from, sizes_from, static, static_ints
 from convflow.ops.marks import without_gradient
 from convflow.ops.new_axis import insert_axis
 from convflow.ops.sources import constant
@@ -80,7 +80,7 @@ def rank(x: Value) -> Value:
 
 @tf_op("Reshape")
 def reshape(x: Value, shape: Value) -> Value:
-    target = sizes_of(shape)
+    target = sizes_from(shape)
     if 0 in target and target.count(-1) == 1:  # then the -1 follows from the sizes that are not 0
         have, given = (sizes.product(sizes.maximum(size, 1) for size in side) for side in (x.shape, target))
         target = tuple(have // given if size == -1 else size for size in target)
@@ -104,18 +104,18 @@ def transpose(x: Value, order: Value) -> Value:
 
 @tf_op("BroadcastTo")
 def broadcast_to(x: Value, shape: Value) -> Value:
-    return views.broadcast_to(x, sizes_of(shape))
+    return views.broadcast_to(x, sizes_from(shape))
 
 
 @tf_op("BroadcastArgs")
 def broadcast_shapes(a: Value, b: Value) -> Value:
-    return as_tensor(views.broadcast_shapes(*(views.checked_shape(sizes_of(x)) for x in (a, b))), a.dtype)
+    return as_tensor(views.broadcast_shapes(*(views.checked_shape(sizes_from(x)) for x in (a, b))), a.dtype)
 
 
 @tf_op("BroadcastGradientArgs", outputs="r0 r1")
 def broadcast_axes(a: Value, b: Value) -> list[Value]:
     """For each of two shapes, the axes along which it has size 1 or is absent; none if the shapes are the same."""
-    given = [sizes_of(a), sizes_of(b)]
+    given = [sizes_from(a), sizes_from(b)]
     count = len(views.broadcast_shapes(*given))
 
     def axes(shape: Sequence[Dim]) -> list[int]:
@@ -152,7 +152,7 @@ def concat_axis_last(first: Value, second: Value, *rest: Value) -> Value:
 
 @tf_op("ConcatOffset")
 def concat_offsets(axis: Value, first: Value, *rest: Value) -> list[Value]:
-    given = [sizes_of(x) for x in (first, *rest)]
+    given = [sizes_from(x) for x in (first, *rest)]
     if len({*map(len, given)}) > 1:
         raise refuse("the shapes differ in rank")
     along = axis_of(axis, len(given[0]))
@@ -171,7 +171,7 @@ def split_evenly(axis: Value, x: Value, *, num_split: int) -> list[Value]:
 @tf_op("SplitV")
 def split(x: Value, counts: Value, axis: Value) -> list[Value]:
     """One count may be -1, for whatever is left."""
-    along, given = axis_of(axis, x.rank), sizes_of(counts)
+    along, given = axis_of(axis, x.rank), sizes_from(counts)
     is_open = [sizes.equal(count, -1) for count in given]
     require(sizes.at_least(1, sizes.total(is_open)), "the counts ", given, " have more than one -1")
     missing = x.shape[along] - sizes.total(given)
@@ -206,7 +206,7 @@ def mirror_pad(x: Value, amounts: Value, *, mode: str) -> Value:
 
 @tf_op("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    return arranging.tile(x, sizes_of(repeats))
+    return arranging.tile(x, sizes_from(repeats))
 
 
 def _flipped(x: Value, axes: Sequence[int]) -> Value:
@@ -233,7 +233,7 @@ def reverse_sequences(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int 
 @tf_op("Roll")
 def roll(x: Value, shifts: Value, axes: Value) -> Value:
     require_least_rank(x, 1)
-    amounts, listed = sizes_of(shifts), static_ints(axes, "the axes")
+    amounts, listed = sizes_from(shifts), static_ints(axes, "the axes")
     if len(amounts) != len(listed):
         raise refuse("it needs a shift for each axis, but got ", shifts, " and ", axes)
     for shift, axis in zip(amounts, listed, strict=True):
@@ -245,12 +245,12 @@ def roll(x: Value, shifts: Value, axes: Value) -> Value:
 
 @tf_op("Fill")
 def fill(shape: Value, value: Value) -> Value:
-    return views.broadcast_to(scalar(value), sizes_of(shape))
+    return views.broadcast_to(scalar(value), sizes_from(shape))
 
 
 @tf_op("Empty")
 def empty(shape: Value, *, dtype: DType) -> Value:
-    return ew.full(sizes_of(shape), 0, dtype)
+    return ew.full(sizes_from(shape), 0, dtype)
 
 
 @tf_op("OneHot")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import require_file, sizes_of
+from convflow.formats.tensorflow.operands import require_file
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.dtypes import FLOAT32, FLOAT64, INT32
@@ -14,7 +14,7 @@ from convflow.ops import elementwise as ew
 from convflow.ops.builder import refuse, require
 from convflow.ops.checks import require_rank, scalar
 from convflow.ops.complex_numbers import paired, parts
-from convflow.ops.facts import size_from, static
+from convflow.ops.facts import size_from, sizes_from, static
 from convflow.ops.host import host_calls
 from convflow.ops.joining import concat
 
@@ -52,7 +52,7 @@ def complex_transform(z: Value, *, node: TfNode) -> Value:
 
 @tf_op(*(f"RFFT{rank}" for rank in _RANKS))
 def real_transform(x: Value, fft_length: Value, *, node: TfNode) -> Value:
-    lengths = sizes_of(fft_length)
+    lengths = sizes_from(fft_length)
     axes = _transformed_axes(x, node, lengths)
     _require_long_enough(x, axes, lengths)
     x = views.expand_dims(x, [-1])
@@ -63,7 +63,7 @@ def real_transform(x: Value, fft_length: Value, *, node: TfNode) -> Value:
 
 @tf_op(*(f"IRFFT{rank}" for rank in _RANKS))
 def inverse_real_transform(z: Value, fft_length: Value, *, node: TfNode) -> Value:
-    lengths = sizes_of(fft_length)
+    lengths = sizes_from(fft_length)
     axes = _transformed_axes(z, node, lengths)
     _require_long_enough(z, axes, [*lengths[:-1], lengths[-1] // 2 + 1])
     x = _side_by_side(z)

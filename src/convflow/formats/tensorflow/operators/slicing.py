@@ -1,7 +1,6 @@
 """Slices, and writing into them."""
 
 from convflow.errors import ModelError
-from convflow.formats.tensorflow.operands import sizes_of
 from convflow.formats.tensorflow.registry import TfNode, tf_op
 from convflow.ir import sizes
 from convflow.ir.graph import Value
@@ -10,6 +9,7 @@ from convflow.ops import elementwise as ew
 from convflow.ops import indexing, views
 from convflow.ops.builder import refuse, require
 from convflow.ops.checks import require_shape
+from convflow.ops.facts import sizes_from
 from convflow.ops.sources import iota
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
@@ -18,7 +18,7 @@ _INT32_MAX = 2**31 - 1
 
 @tf_op("Slice")
 def slice_node(x: Value, begin: Value, size: Value) -> Value:
-    starts, counts = sizes_of(begin), sizes_of(size)
+    starts, counts = sizes_from(begin), sizes_from(size)
     if not len(starts) == len(counts) == x.rank:
         raise refuse("it needs a start and a size for each axis of ", x, ", but got ", begin, " and ", size)
     message = "the slice of size ", counts, " at ", starts, " lies outside ", x
@@ -40,7 +40,7 @@ def _limit(position: Dim, is_masked: int) -> Dim | None:
 
 def _strided_view(x: Value, begin: Value, end: Value, strides: Value, node: TfNode) -> Value:
     """Entry i of the three vectors, with bit i of each mask, is item i of a NumPy subscript."""
-    starts, stops, steps = map(sizes_of, (begin, end, strides))
+    starts, stops, steps = map(sizes_from, (begin, end, strides))
     if not len(starts) == len(stops) == len(steps):
         raise refuse("its begin, end and strides differ in length: ", begin, ", ", end, " and ", strides)
     masks = [node.setting(name, 0) for name in _MASKS]
@@ -81,4 +81,4 @@ def update_slice(x: Value, begin: Value, end: Value, strides: Value, update: Val
 
 @tf_op("StridedSliceGrad")
 def slice_gradient(shape: Value, begin: Value, end: Value, strides: Value, slope: Value, *, node: TfNode) -> Value:
-    return update_slice(ew.full(sizes_of(shape), 0, slope.dtype), begin, end, strides, slope, node=node)
+    return update_slice(ew.full(sizes_from(shape), 0, slope.dtype), begin, end, strides, slope, node=node)
