@@ -214,7 +214,8 @@ def run_chain(data):
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "views")) for kind in LINKS])
 def test_work_is_linear_in_the_length_of_a_chain(make, kind):
     run_chain(make(kind, 6))  # compiles the kernels
-    assert_linear(lambda length: run_chain(make(kind, length)), 150)
+    # The first stretch of additions is cheaper than the others: no kernel is there yet for them to join.
+    assert_linear(lambda length: run_chain(make(kind, length)), 500 if kind.startswith("add") else 150)
 
 
 def in_a_row(count, link):

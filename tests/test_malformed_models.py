@@ -59,9 +59,9 @@ def test_a_type_whose_name_is_not_text():
         cf.load(b'node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: \xff } } }')
 
 
-@pytest.mark.parametrize("name", [b"spare", b"weight"])
-def test_an_input_or_a_constant_whose_name_is_not_text(name):
-    data = model([node("Neg", "x")], {"x": X, "spare": X}, {"weight": X})
+@pytest.mark.parametrize("name", [b"spare", b"weight", b"approximate", b"Gelu"])
+def test_a_name_that_is_not_text(name):
+    data = model([node("Gelu", "x", approximate="tanh")], {"x": X, "spare": X}, {"weight": X}, opset=20)
     with pytest.raises(cf.ModelError, match="not valid text"):
         cf.load(data.replace(name, name[:-1] + b"\xff"))
 

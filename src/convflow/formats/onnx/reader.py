@@ -86,18 +86,14 @@ class _Reader:
     absent: frozenset[str] = frozenset()
     blamed: Origin | None = None
 
-    def named(self, name: str | bytes) -> str:
-        if isinstance(name, bytes):  # what protobuf makes of text that is not UTF-8
-            raise ModelError(
-                f"the name {name!r} is not valid text, so the file is damaged; download or export it again"
-            )
-        return self.prefix + name
+    def named(self, name: str) -> str:
+        return self.prefix + _as_text(name)
 
     def region(self, graph: onnx.GraphProto, scope: ChainMap[str, Value]) -> Region:
         """Fills the innermost map of `scope`. An initializer that is also an input counts as a constant."""
         own = scope.maps[0]
         for named in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer), *graph.input):
-            self.named(named.name)
+            _as_text(named.name)
         own.update((proto.name, Value.of(self.tensors.array(proto), name=proto.name)) for proto in graph.initializer)
         for sparse in graph.sparse_initializer:
             own[sparse.values.name] = Value.of(self.tensors.dense(sparse), name=sparse.values.name)
@@ -118,7 +114,7 @@ class _Reader:
 
     def node(self, proto: onnx.NodeProto, scope: ChainMap[str, Value]) -> list[Node]:
         """One node, or the body of the model's own function that it calls."""
-        domain, op_type = domain_of(proto.domain), proto.op_type
+        domain, op_type = domain_of(_as_text(proto.domain)), _as_text(proto.op_type)
         origin = self.blamed or Origin(self.named(proto.name or next(iter(proto.output), "")), op_type)
         names = ["" if name in self.absent and name not in scope else name for name in proto.input]
         while names and not names[-1]:
@@ -149,6 +145,7 @@ class _Reader:
     def read_arguments(self, protos: Iterable[AttributeProto], scope: ChainMap[str, Value]) -> dict[str, _Argument]:
         arguments = {}
         for proto in protos:
+            _as_text(proto.name)
             if not proto.ref_attr_name:
                 arguments[proto.name] = _Argument(proto, self.attribute(proto, scope))
             elif passed := self.arguments.get(proto.ref_attr_name):
@@ -223,6 +220,12 @@ class _Reader:
             return onnx.helper.get_attribute_value(proto)
         except ValueError:
             raise ModelError(f"the attribute {proto.name!r} has no readable value") from None
+
+
+def _as_text(name: str | bytes) -> str:
+    if isinstance(name, bytes):  # what protobuf makes of text that is not UTF-8
+        raise ModelError(f"the name {name!r} is not valid text, so the file is damaged; download or export it again")
+    return name
 
 
 def _node(op: OnnxNode, inputs: Iterable[Value | None], outputs: Iterable[Value | None], origin: Origin) -> Node:
