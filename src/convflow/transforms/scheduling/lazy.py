@@ -23,6 +23,7 @@ from convflow.ir.sizes import Shape
 from convflow.ops.elementwise import FUNCTIONS
 
 _INDEXING_COST = 8
+_VECTOR_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class Lazy:
         """As near to the preferred layout as lets the reshape be a view."""
         preferred = self.preferred_order()
         runs = [axes for axes, _ in reshape_groups(self.shape, shape) if axes]
-        runs.sort(key=lambda axes: preferred.index(axes[-1]))
+        # A few phases of upsampling may lie inside the channels, but it is the channels that should stay innermost.
+        long = [axis for axis in preferred if sizes.nominal(self.shape[axis]) >= _VECTOR_LENGTH]
+        runs.sort(key=lambda axes: (axes[-1:] == long[-1:], preferred.index(axes[-1])))
         return [axis for axis, size in enumerate(self.shape) if size == 1] + [axis for axes in runs for axis in axes]
 
 
