@@ -1,10 +1,13 @@
 """The stated limits, and that work grows only linearly below them."""
 
+import os
 import sys
 import tracemalloc
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -201,7 +204,9 @@ def test_the_manual_states_the_limits():
 
 def assert_linear(action, length):
     """At three times the length, a function that is called quadratically often would be called ninefold."""
-    short, long = (calls_in(partial(action, count)) for count in (length, 3 * length))
+    # An empty cache, or the occasional look through all its entries would be counted.
+    with TemporaryDirectory() as folder, mock.patch.dict(os.environ, CONVFLOW_CACHE_DIR=folder):
+        short, long = (calls_in(partial(action, count)) for count in (length, 3 * length))
     assert long.total() < 3.6 * short.total()
     assert [code for code, count in long.items() if count > 5 * short[code] + 3000] == []
 
