@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support.models import assert_same, model, node, normal, run
 from torch.nn import functional
@@ -93,6 +93,23 @@ def test_conv_transpose(rank, data):
     ]
     assume(expected.numel())
     assert_same(run_layer("ConvTranspose", layer, x, w, bias, output_padding=extra), expected.float().numpy())
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(data=st.data(), groups=st.sampled_from([16, 21, 48, 96]), taps=st.sampled_from([[3, 3], [1, 2], [3], [7]]))
+def test_a_short_depthwise_filter_between_layers(data, groups, taps):
+    def each(low, high, count=1):
+        return [data.draw(st.integers(low, high)) for _ in taps * count]
+
+    rank, strides, dilations, pads = len(taps), each(1, 2), each(1, 2), each(0, 3, 2)
+    x = normal(data.draw(st.integers(1, 2)), 5, *each(30, 41))
+    u, w = normal(groups, 5, *[1] * rank), normal(groups, 1, *taps)
+    depthwise = node("Conv", "h w", group=groups, strides=strides, dilations=dilations, pads=pads)
+    open_axes = data.draw(st.sampled_from([(), (0, -1)]))
+    (actual,) = run(model([node("Conv", "x u", "h"), depthwise], {"x": x}, {"u": u, "w": w}, "y", open_axes), {"x": x})
+    conv, sides = getattr(functional, f"conv{rank}d"), [pads[a + side] for a in range(rank)[::-1] for side in (0, rank)]
+    expected = conv(functional.pad(conv(double(x), double(u)), sides), double(w), None, strides, 0, dilations, groups)
+    assert_same(actual, expected.float().numpy())
 
 
 @pytest.mark.parametrize(("channels", "outputs", "groups"), [(16, 32, 1), (5, 19, 1), (24, 24, 24), (6, 1, 1)])

@@ -22,6 +22,8 @@ from convflow.target import Target
 
 _TASK_INSTRUCTIONS = 1 << 17  # counted as if scalar: a task then takes some microseconds
 _LOAD_INSTRUCTIONS = 3
+_ADDRESS_REGISTERS = 12
+_MOST_LANES = 32  # tasks and transposed blocks are cut at multiples of this
 # Of an instruction at one point. It mostly waits for memory, and a scatter's or a scan's waits barely overlap.
 _EFFORT, _SCALAR_EFFORT = 32, 128
 
@@ -38,9 +40,8 @@ def emit_loops(kernel: Loops, target: Target) -> Launch:
     kernel = kernel if piece else with_simplest_axes(kernel)
     shape, roots = kernel.shape, roots_of(kernel.stores)
     plausible = [nominal(size) for size in shape]
-    lanes, vector_axis = target.lanes(4), _vector_axis(kernel, plausible)
-    if vector_axis is not None and plausible[vector_axis] >= 4 * lanes and has_long_chains(roots):
-        lanes *= 2
+    vector_axis = _vector_axis(kernel, plausible)
+    lanes = target.lanes(4) if vector_axis is None else _lanes(kernel, shape[vector_axis], target.lanes(4))
     order = sorted(range(len(shape)), key=lambda axis: axis == vector_axis and not kernel.serial)
     instructions = arithmetic_cost(roots) + _LOAD_INSTRUCTIONS * len(loads(*roots))
     tile = _tile(kernel, order, vector_axis, _TASK_INSTRUCTIONS // instructions)
@@ -67,6 +68,17 @@ def emit_loops(kernel: Loops, target: Target) -> Launch:
     tasks = sizes.minimum(count, 1) if kernel.serial else tasks
     effort = _count_visits(kernel) * (instructions * (_SCALAR_EFFORT if vector_axis is None else _EFFORT))
     return code.launch("loops", tasks, count * count_operations(roots), effort)
+
+
+def _lanes(kernel: Loops, length: Dim, vector: int) -> int:
+    """How many points go side by side along an axis of this length, given how many a `vector` holds."""
+    roots = roots_of(kernel.stores)
+    if not kernel.reduced and len(loads(*roots)) > _ADDRESS_REGISTERS:
+        # Addresses that do not fit the registers are then fetched once for several vectors.
+        for lanes in (4 * vector, 2 * vector):
+            if lanes <= _MOST_LANES and length % lanes == 0:
+                return lanes
+    return 2 * vector if nominal(length) >= 4 * vector and has_long_chains(roots) else vector
 
 
 def _strips(shape: Shape, whole_axes: list[int]) -> dict[int, int]:
@@ -112,7 +124,9 @@ def _tile(kernel: Loops, order: list[int], vector_axis: int | None, points: int)
                 crosswise = not kernel.reduced and any(
                     load.affine.strides[axis] not in (0, 1) for load in loads(*roots_of(kernel.stores))
                 )
-                most = sizes.round_up(sizes.maximum(left // 32, 1) if crosswise and len(tile) > 1 else left, 32)
+                most = sizes.round_up(
+                    sizes.maximum(left // 32, 1) if crosswise and len(tile) > 1 else left, _MOST_LANES
+                )
             else:
                 most = left
             tile[axis] = sizes.clamp(size, 1, most)

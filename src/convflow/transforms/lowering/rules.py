@@ -14,6 +14,7 @@ from convflow.ops.reductions import Reduce, Scan
 from convflow.ops.sorting import ArgSort
 from convflow.target import CodeOptions
 from convflow.transforms.lowering.correlating import lower_transposed_product, lower_weight_gradient
+from convflow.transforms.lowering.depthwise import sum_shifted_slices
 from convflow.transforms.lowering.phases import split_into_phases
 from convflow.transforms.lowering.products import lower_conv, lower_matmul
 from convflow.transforms.rewrites import RULES
@@ -26,7 +27,10 @@ def lowering_rules(options: CodeOptions, region: Region) -> Rules:
         rules.setdefault(op, []).insert(0, refuse_arithmetic)
     rules[Paired] = [as_bits]
     rules[Conv] += [_zeros_if_empty, split_into_phases]
-    rules[Conv].append(partial(lower_conv, options, channels_first=_is_lone_convolution(region)))
+    channels_first = _is_lone_convolution(region)
+    if not options.gpu:
+        rules[Conv].append(partial(sum_shifted_slices, channels_first=channels_first))
+    rules[Conv].append(partial(lower_conv, options, channels_first=channels_first))
     rules[MatMul].append(_zeros_if_empty)
     if options.gpu:
         rules[WeightGradient] = [_zeros_if_empty, WeightGradient.as_product]
