@@ -66,6 +66,23 @@ def test_a_name_that_is_not_text(name):
         cf.load(data.replace(name, name[:-1] + b"\xff"))
 
 
+@pytest.mark.parametrize("shape", [[], None])
+def test_an_input_that_is_no_tensor(shape):
+    graph = GraphDef()
+    result = graph.add("Identity", graph.placeholder("x", shape=shape))
+    graph.proto.node[0].attr["dtype"].type = 21  # DT_VARIANT
+    with pytest.raises(cf.UnsupportedError, match="is a variant, which cannot be fed"):
+        cf.compile(graph.load(), [result])
+
+
+def test_a_sequence_for_an_operator_that_expands_by_its_types():
+    nodes = [node("SequenceConstruct", "x", "s"), node("AffineGrid", "s s"), node("CenterCropPad", "s s", "z")]
+    nodes.append(node("SoftmaxCrossEntropyLoss", "s s", "loss"))
+    for output in ("y", "z", "loss"):
+        with pytest.raises(cf.Error, match="node"):
+            run(model(nodes, {"x": X}, outputs=output, opset=20), {"x": X})
+
+
 def test_an_attribute_that_the_opset_does_not_know_has_its_type_checked():
     data = model([node("QuantizeLinear", "x scale", axis=[1])], {"x": X}, {"scale": X[0, :, 0]}, opset=10)
     with pytest.raises(cf.ModelError, match="'axis' has the wrong type"):

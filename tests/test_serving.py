@@ -168,7 +168,14 @@ def test_idle_workers_sleep():
     assert succeeds_in_a_fork(check)  # there, no other library has threads
 
 
-@pytest.mark.parametrize("check", ["is_flat_over_a_thousand_lengths", "is_given_back_after_one_huge_input"])
+@pytest.mark.parametrize(
+    "check",
+    [
+        "is_flat_over_a_thousand_lengths",
+        "is_given_back_after_one_huge_input",
+        pytest.param("is_flat_over_loading_compiling_and_dropping", marks=pytest.mark.slow),
+    ],
+)
 def test_memory(check):
     """In a new process: in one with a well-used heap, resident memory moves with where `malloc` finds room."""
     command = [sys.executable, "-c", f"import test_serving; test_serving.{check}()"]
@@ -249,8 +256,7 @@ def test_all_that_a_program_holds_is_freed_with_it():
     assert all(later <= first for first, later in zip(once(10**7), once(10**7 + 1), strict=True))
 
 
-@pytest.mark.slow
-def test_loading_compiling_and_dropping_is_flat():
+def is_flat_over_loading_compiling_and_dropping():
     levels = []
     for seed in range(150):
         cf.compile(cf.load(network(seed))).run({"x": X})

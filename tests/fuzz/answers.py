@@ -9,6 +9,7 @@ import onnx
 from support.tensorflow import GraphDef
 
 from convflow.ir.dtypes import is_float
+from convflow.ops.convolution import Conv
 from convflow.ops.elementwise import Elementwise
 
 
@@ -17,9 +18,15 @@ class UndefinedError(BaseException):
 
 
 @contextmanager
-def only_defined_casts():
-    """A float that does not fit an integer type may become any value of it."""
-    reference = Elementwise.reference
+def only_where_defined():
+    """A float that does not fit an integer type may become any value of it. A weight that is not finite may or may not
+    be multiplied by the padding."""
+    reference, convolve = Elementwise.reference, Conv.reference
+
+    def convolve_checked(op, x, w):
+        if not np.isfinite(w.astype(np.float64)).all():
+            raise UndefinedError
+        return convolve(op, x, w)
 
     def checked(op, *arrays):
         if op.function == "cast" and op.dtype.kind in "iu" and is_float(arrays[0].dtype):
@@ -28,7 +35,7 @@ def only_defined_casts():
                 raise UndefinedError
         return reference(op, *arrays)
 
-    with mock.patch.object(Elementwise, "reference", checked):
+    with mock.patch.object(Elementwise, "reference", checked), mock.patch.object(Conv, "reference", convolve_checked):
         yield
 
 

@@ -54,7 +54,7 @@ def _run(rng, source, feeds, outputs):
 def _compare(proto, feeds, outputs, with_constants):
     compiled = _results(proto.SerializeToString(deterministic=True), feeds, outputs)
     proto, rest = with_constants(proto, feeds)
-    with answers.only_defined_casts():
+    with answers.only_where_defined():
         folded = _results(proto.SerializeToString(deterministic=True), rest, outputs)
     try:
         answers.assert_same_results(compiled, folded)

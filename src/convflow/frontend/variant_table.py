@@ -8,7 +8,7 @@ from typing import Any
 
 from convflow.frontend.recent import Recent
 from convflow.frontend.request import Request
-from convflow.ir.dtypes import Array, dtype_named
+from convflow.ir.dtypes import Array, container_of, dtype_named
 from convflow.ir.executable import Executable
 from convflow.ir.graph import TensorInfo
 from convflow.ir.steps import StepInfo
@@ -111,7 +111,9 @@ class VariantTable(ABC):
 
 
 def _encode(info: TensorInfo) -> tuple[str, str | None, Sequence[int | str] | None, str]:
-    return info.name, None if info.dtype is None else info.dtype.name, info.shape, info.container
+    """A model may declare an output to be of a type that no array has."""
+    dtype = None if info.dtype is None or container_of(info.dtype) else info.dtype.name
+    return info.name, dtype, info.shape, info.container
 
 
 def _decode(name: str, dtype: str | None, shape: Sequence[int | str] | None, container: str) -> TensorInfo:

@@ -7,7 +7,7 @@ import numpy as np
 
 from convflow.errors import UnsupportedError
 from convflow.ir import sizes
-from convflow.ir.dtypes import container_dtype, dtype_named, is_handle
+from convflow.ir.dtypes import container_dtype, container_of, dtype_named, is_handle
 from convflow.ir.graph import Node, Region, SourceGraph, TensorInfo, TensorType, Value
 from convflow.ir.sizes import Dim, Symbol
 from convflow.ir.variables import VariableState
@@ -105,6 +105,8 @@ class Cut:
 
 def _declared(source: SourceGraph, name: str, value: Value) -> TensorInfo:
     info = source.declared.get(value)
+    if info and info.dtype is not None and (kind := container_of(info.dtype)):
+        raise UnsupportedError(f"the input {name!r} is a {kind}, which cannot be fed; name later tensors in `inputs`")
     return TensorInfo(name, None, None) if info is None else replace(info, name=name)
 
 

@@ -9,6 +9,7 @@ import onnx
 from onnx import AttributeProto, defs, helper
 
 from convflow.errors import ModelError
+from convflow.ir.dtypes import container_of, element_dtype
 from convflow.ir.graph import Value
 from convflow.ops.builder import refuse
 from convflow.ops.facts import static
@@ -58,7 +59,10 @@ class Schema:
 
 def _type_of(value: Value) -> onnx.TypeProto:
     shape = [size if isinstance(size, int) else None for size in value.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+    if not (container := container_of(value.dtype)):
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+    element = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(element_dtype(value.dtype)), None)
+    return (helper.make_sequence_type_proto if container == "sequence" else helper.make_optional_type_proto)(element)
 
 
 @lru_cache(maxsize=1024)  # files choose the names
