@@ -54,6 +54,9 @@ def call(function: str, operands: Sequence[Any], attributes: Mapping[str, Any], 
         raise type(error)(f"{blame}: {error}") from None
     except (ValueError, OverflowError) as error:
         raise InputError(f"{blame}: {error}") from None
+    except TypeError as error:
+        types = ", ".join(str(getattr(operand, "dtype", "a sequence or an optional")) for operand in operands)
+        raise InputError(f"{blame} cannot take operands of the types {types} ({error}); cast them first") from None
     except MemoryError:
         raise LimitError(f"{blame} ran out of memory; use a smaller input") from None
     return results if isinstance(results, tuple) else (results,)
