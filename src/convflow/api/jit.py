@@ -1,7 +1,6 @@
 """`cf.jit`: a Python function run once on `Output`s, and the graph that it builds compiled."""
 
 import functools
-import hashlib
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -23,6 +22,7 @@ from convflow.api.program.program import Program, compile
 from convflow.api.trees import flatten, unflatten
 from convflow.autodiff.backward import Differentiate
 from convflow.backends.llvm.target import current_target
+from convflow.digests import digest_of_array
 from convflow.errors import InputError
 from convflow.ir.dtypes import FLOAT64, INT64
 from convflow.ir.graph import Op, Region
@@ -36,7 +36,7 @@ _programs = LRU[Program](32)
 
 def _op_key(op: Op) -> Hashable:
     if isinstance(op, Constant):
-        return op.array.dtype, op.array.shape, hashlib.sha256(op.array.tobytes()).digest()
+        return op.array.dtype, op.array.shape, digest_of_array(op.array)
     if isinstance(op, Structured):
         return type(op), *map(_region_key, op.bodies)
     if isinstance(op, Differentiate):

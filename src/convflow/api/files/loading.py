@@ -1,7 +1,6 @@
 """`cf.load`."""
 
 import functools
-import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from convflow import progress
 from convflow.api.files.model_files import Bytes, Content, File, Neighbours, from_hub, main_file, open_file
 from convflow.api.graph.graph import Graph, graph_of, model_of
 from convflow.api.graph.model import GraphModel
+from convflow.digests import digest_of_array, digest_of_bytes
 from convflow.errors import InputError, LimitError, ModelError
 from convflow.importers import hub
 from convflow.importers.formats import impostor, is_tensorflow
@@ -48,10 +48,11 @@ def load(model: str | os.PathLike[str] | bytes, signature: str | None = None) ->
     if entry and files.are_as_before(entry[0]["name"], entry[0]["neighbours"]):
         return _loaded(files, entry[0]["is_onnx"])
     source = files.parse()
+    graph = _loaded(files, files.is_onnx, source)
     if not files.external:  # which only parsing finds
         header = {"name": files.name, "neighbours": files.neighbours.digests(), "is_onnx": files.is_onnx}
-        cache.write(key, header, is_public=files.are_public())
-    return _loaded(files, files.is_onnx, source)
+        cache.write(key, header, is_public=model_of(graph).is_public)
+    return graph
 
 
 def _loaded(files: "_Files", is_onnx: bool, source: SourceGraph | None = None) -> Graph:
@@ -132,7 +133,7 @@ class _Files:
             self._carried = dict(zip(noted.keys, external, strict=True))
         if self._signature is not None:
             raise InputError("an ONNX model has no signatures; leave the signature out")
-        self.is_onnx, self.external = True, [hashlib.sha256(array.tobytes()).hexdigest() for array in external]
+        self.is_onnx, self.external = True, [*map(digest_of_array, external)]
         return source
 
 
@@ -145,7 +146,5 @@ def interface_of(graph: Graph, read: Callable[[], bytes]) -> dict[str, Any]:
     data = read()
     interface = read_interface(data)
     # Keyed by what was read, in case the file was replaced meanwhile.
-    cache.write(
-        cache.key_of("interface", hashlib.sha256(data).hexdigest()), interface, is_public=model_of(graph).is_public
-    )
+    cache.write(cache.key_of("interface", digest_of_bytes(data)), interface, is_public=model_of(graph).is_public)
     return interface

@@ -1,15 +1,16 @@
 """The paths that users give: finding a model's files, and holding on to them until they are parsed."""
 
 import contextlib
-import hashlib
 import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from convflow.digests import digest_of_bytes, digest_of_source
 from convflow.errors import InputError, ModelError, ModelNotFoundError
 from convflow.importers.folders import beside
 from convflow.importers.formats import TABLE_MAGIC
@@ -42,7 +43,7 @@ _MODEL_SUFFIXES = (".meta", ".pb", ".pbtxt", ".onnx", ".keras", ".h5", ".tflite"
 class Bytes:
     def __init__(self, data: bytes, name: str, path: Path | None) -> None:
         self._data, self.name, self.path = data, name, path
-        self.digest = hashlib.sha256(data).hexdigest()
+        self.digest = digest_of_bytes(data)
 
     def read(self) -> bytes:
         return self._data
@@ -59,12 +60,12 @@ class File:
         self._file = host.open_plain(path)
         weakref.finalize(self, self._file.close)
         self.size = os.fstat(self._file.fileno()).st_size
-        self.digest = hashlib.file_digest(self._file, "sha256").hexdigest()
+        self.digest = digest_of_source(partial(host.read_at, self._file), self.size)
 
     def read(self) -> bytes:
         size, step = os.fstat(self._file.fileno()).st_size, 1 << 30
         data = b"".join(host.read_at(self._file, min(step, size - start), start) for start in range(0, size, step))
-        if hashlib.sha256(data).hexdigest() != self.digest:
+        if digest_of_bytes(data) != self.digest:
             raise ModelError(f"{self.name} has changed since it was loaded; load it again")
         return data
 

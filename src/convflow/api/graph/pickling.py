@@ -13,6 +13,7 @@ import numpy as np
 
 from convflow.api.graph.model import GraphBuilder, GraphModel
 from convflow.api.graph.outputs import Operation, Output, info_of, value_of
+from convflow.digests import digest_of_array
 from convflow.ir.dtypes import Array, DType
 from convflow.ir.graph import Node, Region, SourceGraph, Value, VariableState
 
@@ -38,6 +39,10 @@ class _GraphPickler(pickle.Pickler):
                 self.outside.append(item)
                 self._numbers[id(item)] = -len(self.outside)
         return self._numbers.get(id(item))
+
+    def dump_linked(self) -> None:
+        for item in self.linked:  # it grows meanwhile
+            self.dump(_fields(item))
 
 
 class _GraphUnpickler(pickle.Unpickler):
@@ -69,8 +74,7 @@ def packed(graph: object, model: GraphModel) -> tuple[bytes, list[type], list[An
     file = io.BytesIO()
     writer = _GraphPickler(file, graph)
     writer.dump((model, _typed_values(model) if isinstance(model, GraphBuilder) else []))
-    for item in writer.linked:  # it grows meanwhile
-        writer.dump(_fields(item))
+    writer.dump_linked()
     return file.getvalue(), [*map(type, writer.linked)], writer.outside
 
 
@@ -79,8 +83,7 @@ def digest_of(source: SourceGraph) -> str | None:
     file = io.BytesIO()
     writer = _GraphPickler(file, source)
     try:
-        for item in writer.linked:
-            writer.dump(_fields(item))
+        writer.dump_linked()
     except (pickle.PicklingError, AttributeError, TypeError):
         return None
     digest = hashlib.sha256(file.getbuffer())
@@ -90,7 +93,7 @@ def digest_of(source: SourceGraph) -> str | None:
         array = item.initial if isinstance(item, VariableState) else item
         digest.update(pickle.dumps((item is array, array.dtype, array.shape)))
         if item is array:  # a variable's value is fed
-            digest.update(pickle.dumps(array.tolist()) if array.dtype.hasobject else array.tobytes())
+            digest.update(digest_of_array(array).encode())
     return digest.hexdigest()
 
 

@@ -1,6 +1,5 @@
 """Finding the weights of a source graph, and copying the graph with others in their places."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ import numpy as np
 from convflow.api.feeds import feed_as
 from convflow.api.graph.model import Constant, GraphModel
 from convflow.api.graph.weight_uses import Uses
+from convflow.digests import digest_of_array
 from convflow.errors import Error, InputError, did_you_mean
 from convflow.importers.onnx.registry import OnnxNode
 from convflow.importers.settings import reads_only_shapes, settings
@@ -57,7 +57,7 @@ def with_weights(model: GraphModel, weights: Mapping[str, Any]) -> GraphModel:
     given = sorted(by_weight_name(weights, known).items())
     arrays = {name: np.array(feed_as("weight", data, known[name].info(name))) for name, data in given}
     source = _with_arrays(model.source, {known[name].value: array for name, array in arrays.items()})
-    digests = [(name, hashlib.sha256(array.tobytes()).hexdigest()) for name, array in arrays.items() if model.digest]
+    digests = [(name, digest_of_array(array)) for name, array in arrays.items() if model.digest]
     copy = GraphModel(model.digest and cache.key_of(model.digest, digests), source)
     copy.onnx_file, copy.changed = model.onnx_file, model.changed | arrays
     copy.replaced = model.replaced | {known[name].place: array for name, array in arrays.items()}
