@@ -72,11 +72,11 @@ class Transform(ABC):
         return math.sqrt((outputs @ (inputs.sum(1) * taps.sum(1))).mean() / self.taps)
 
     def transform_filter(self, w: Array, stride: int) -> Array:
-        """From [taps, ...] to [points, pieces * stride, ...]."""
-        padded = np.zeros((self.pieces * self.taps * stride, *w.shape[1:]), w.dtype)
+        """From [taps, ...] to [points, pieces * stride, ...], in float64."""
+        padded = np.zeros((self.pieces * self.taps * stride, *w.shape[1:]))
         padded[: len(w)] = w
         pieces = padded.reshape(self.pieces, self.taps, -1)
-        transformed: Array = (self.matrices.taps.astype(w.dtype) @ pieces).swapaxes(0, 1)
+        transformed: Array = (self.matrices.taps @ pieces).swapaxes(0, 1)
         return transformed.reshape(self.points, self.pieces * stride, *w.shape[1:])
 
 

@@ -29,6 +29,8 @@ from convflow.ops.primitives.lowered import Dense
 from convflow.ops.primitives.matmul import matmul
 
 _TINY = 1e-30  # weights that are all smaller still lose digits, so that no factor overflows
+# A block stays in the cache, and is too small to wake OpenBLAS's threads, which would then spin beside the compiler.
+_BLOCK_PRODUCTS = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,11 +100,10 @@ def _operands(w: Value, op: CpuGemm, divisors: Array | None, mixing: DType = FLO
     by_tap = views.move_axis(plain, -2, -3) if tile.interleaved_taps > 1 else plain
     if w.constant is None:
         taps = math.prod(window.taps for window in op.windows)
-        matrix = _transformed(np.eye(taps, dtype=mixing), op.windows, op.transforms)
+        matrix = _transformed(np.eye(taps), op.windows, op.transforms).astype(mixing)
         transformed = ew.cast(_mixed_taps(ew.cast(by_tap, mixing), matrix), FLOAT32)
     else:
-        exact = _transformed(w.constant.astype(FLOAT64), op.windows, op.transforms)
-        transformed = _packed(constant(exact, FLOAT32), tile)
+        transformed = _packed(constant(_transformed_in_blocks(w.constant, op.windows, op.transforms)), tile)
     return [*_narrowed(plain, op), *_narrowed(transformed, op), _tap_shares(by_tap)]
 
 
@@ -142,6 +143,7 @@ def _tap_shares(w: Value) -> Value:
     They are NaN, which rules out transforms, if an output's weights all have one sign: its sums must keep theirs.
     """
     taps, channels = w.rank - 3, w.rank - 2
+    w = w if w.constant is None else constant(np.ascontiguousarray(w.constant))  # NumPy sums a copy much faster
     mass, signed = (reductions.reduce("add", terms, [channels], keep=True) for terms in (ew.absolute(w), w))
     total, signed = (reductions.reduce("add", sums, [taps], keep=True) for sums in (mass, signed))
     shares = ew.where(ew.less(ew.absolute(signed), total), ew.divide(mass, total), constant(math.nan, w.dtype))
@@ -168,15 +170,26 @@ def _mixed_taps(w: Value, matrix: Array) -> Value:
     )
 
 
+def _transformed_in_blocks(w: Array, windows: Sequence[Window], transforms: Transforms) -> Array:
+    """In float64, rounded to float32."""
+    filters = w.reshape(-1, w.shape[-1])
+    taps = _transformed(np.zeros(w.shape[-1]), windows, transforms).size
+    require_memory(len(filters) * taps * FLOAT32.itemsize)
+    result = np.empty((taps, len(filters)), FLOAT32)
+    step = max(_BLOCK_PRODUCTS // (taps * max(each.taps for each in transforms if each)), 1)
+    with np.errstate(all="ignore"):
+        for start in range(0, len(filters), step):
+            result[:, start : start + step] = _transformed(filters[start : start + step], windows, transforms).T
+    return np.moveaxis(result.reshape(taps, *w.shape[:-1]), 0, -1)
+
+
 def _transformed(w: Array, windows: Sequence[Window], transforms: Transforms) -> Array:
-    """The last axis goes from taps to [*points, *taps]."""
+    """The last axis goes from taps to [*points, *taps], in float64."""
     rank, leading = len(windows), w.shape[:-1]
-    require_memory(w.nbytes // w.shape[-1] * 2 * math.prod(each.points * each.pieces for each in transforms if each))
     w = np.moveaxis(w, -1, 0).reshape(1, *(window.taps for window in windows), -1)
     for axis, (window, transform) in enumerate(zip(windows, transforms, strict=True), 1):
         if transform:
-            with np.errstate(all="ignore"):
-                w = transform.transform_filter(np.moveaxis(w, axis, 0), window.stride)
+            w = transform.transform_filter(np.moveaxis(w, axis, 0), window.stride)
             w = np.moveaxis(w, 1, axis + 1).swapaxes(0, 1)
             w = w.reshape(-1, *w.shape[-rank - 1 :])
     return np.moveaxis(w.reshape(-1, *leading), 0, -1)
