@@ -20,7 +20,7 @@ _EXTENSIONS = {"generic": {"dotprod"}, "avx2": {"avxvnni"}, "avx512": {"avx512bf
 
 @dataclass(frozen=True)
 class Target:
-    """Its `repr` is part of keys in the cache. Code for one size of L2 also runs with another."""
+    """Its `repr` is part of keys in the cache. It leaves out what only guides choices, such as the L2's size."""
 
     name: str
     triple: str
@@ -30,8 +30,8 @@ class Target:
     registers: int
     l2_bytes: int = field(repr=False)
     checked: bool = False  # whether kernels check every access
-    is_amd: bool = False
-    has_one_integer_multiplier: bool = False  # as before Skylake and Zen 3
+    is_amd: bool = field(default=False, repr=False)
+    has_one_integer_multiplier: bool = field(default=False, repr=False)  # as before Skylake and Zen 3
     system: str = "linux"  # whose calling convention and services it meets; objects are ELF for all of them
     given_l2_bytes: int | None = None  # if a user asked for that size
 
