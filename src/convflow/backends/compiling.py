@@ -32,6 +32,7 @@ class CodeQueue:
         self._target, self._changed = target, threading.Condition()
         self._codes: dict[Function, bytes | None] = {}
         self._waiting: deque[Function] = deque()
+        self._backlog = 0  # the characters that are waiting
         self._fresh: list[Function] = []
         self._helpers: list[tuple[codegen.Helper, threading.Thread]] = []
         self._spare_cores: int | None = None
@@ -61,9 +62,9 @@ class CodeQueue:
             self._codes[function] = code
             if code is None:
                 self._waiting.append(function)
+                self._backlog += len(function.text)
                 self._changed.notify()
-            backlog = sum(len(each.text) for each in self._waiting) if self._spare_cores != 0 else 0
-        if backlog > _TEXT_PER_HELPER * (len(self._helpers) + 1):
+        if self._backlog > _TEXT_PER_HELPER * (len(self._helpers) + 1):
             self._start_helper()
 
     def _start_helper(self) -> None:
@@ -96,9 +97,10 @@ class CodeQueue:
         batch: list[Function] = []
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed)
-            wanted = 1 if self._is_finishing else _TEXT_PER_BATCH
-            while self._waiting and not self._is_closed and sum(len(each.text) for each in batch) < wanted:
+            rest = self._backlog - (1 if self._is_finishing else _TEXT_PER_BATCH)
+            while self._waiting and not self._is_closed and self._backlog > rest:
                 batch.append(self._waiting.popleft())
+                self._backlog -= len(batch[-1].text)
         return batch
 
     def _done(self, functions: list[Function], codes: list[bytes]) -> None:

@@ -161,7 +161,10 @@ class Node:
 
     def reads(self) -> list[Value]:
         """The inputs and controls, and what the node's regions use from outside."""
-        return [*self.inputs, *self.controls, *(value for region in self.op.regions for value in region.captures())]
+        found = [*self.inputs, *self.controls]
+        for region in self.op.regions:
+            found += region.captures()
+        return found
 
 
 @dataclass(frozen=True)

@@ -193,9 +193,11 @@ class KernelCode(Code):
         report_fault(self.words, message, index, size)
         self.leave()
 
-    def launch(self, family: str, tasks: Dim, flops: Dim, effort: Dim | None = None) -> Launch:
+    def launch(
+        self, family: str, tasks: Dim, flops: Dim, effort: Dim | None = None, is_optimized: bool = True
+    ) -> Launch:
         effort = flops if effort is None else effort
-        function = self.finish(family)
+        function = self.finish(family, is_optimized=is_optimized)
         return Launch(function, self._arguments, tasks, flops, self._scratch_bytes, effort, self.distances)
 
 

@@ -2,14 +2,11 @@
 
 import re
 import threading
-from functools import cache, lru_cache
-from typing import Any
-
-from llvmlite import binding
+from functools import lru_cache
 
 from convflow import debug
 from convflow.backends.llvm import codegen as host
-from convflow.backends.llvm.binding import optimized
+from convflow.backends.llvm.binding import optimized, target_machine
 from convflow.backends.llvm.builder import Function
 from convflow.backends.llvm.target import Target
 from convflow.stopping import pause
@@ -20,15 +17,8 @@ TARGET = Target("cuda", "nvptx64-nvidia-cuda", "sm_75", "+ptx63", 16, 255, 4 << 
 _lock = threading.Lock()
 
 
-@cache
-def _machine() -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(TARGET.triple).create_target_machine(TARGET.cpu, TARGET.features, opt=3)
-
-
 def translate(function: Function) -> str:
-    machine = _machine()
+    machine = target_machine(TARGET.triple, TARGET.cpu, TARGET.features, 3)
     with _lock, optimized(function.text, machine) as module:
         # LLVM ends the process over an intrinsic that the target lacks, and the driver has no library to link.
         unknown = [part.name for part in module.functions if part.is_declaration and not _is_built_in(part.name)]

@@ -15,14 +15,16 @@ from llvmlite import binding
 
 
 @cache
-def target_machine(triple: str, cpu: str, features: str) -> Any:
+def target_machine(triple: str, cpu: str, features: str, level: int) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     if "+avx512f" in features and binding.llvm_version_info[0] < 22:
         features += ",+evex512"  # without it, those versions have AVX-512's instructions but not its 512-bit registers
     if "vnni" in features:
         features += ",+fast-dpwssd"  # or LLVM would split that instruction in two
-    return binding.Target.from_triple(triple).create_target_machine(cpu, features, reloc="pic", codemodel="small")
+    if "+avx512bf16" in features or "+avxvnni" in features:
+        features += ",-idivq-to-divl"  # these cores divide fast, and a branch around each division is slow to compile
+    return binding.Target.from_triple(triple).create_target_machine(cpu, features, level, "pic", "small")
 
 
 @contextmanager
@@ -39,7 +41,7 @@ def optimized(text: str, machine: Any) -> Iterator[Any]:
         yield module
 
 
-def object_file(text: str, *description: str) -> bytes:
+def object_file(text: str, *description: Any) -> bytes:
     """For the `target_machine` of that description."""
     with optimized(text, machine := target_machine(*description)) as module:
         return bytes(machine.emit_object(module))

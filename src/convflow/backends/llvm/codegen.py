@@ -18,14 +18,14 @@ compiled = 0
 """How many functions this process has had compiled."""
 
 
-def _description(target: Target) -> tuple[str, str, str]:
-    return target.triple, target.cpu, target.features
+def _description(function: Function, target: Target) -> tuple[str, str, str, int]:
+    return target.triple, target.cpu, target.features, 2 if function.is_optimized else 0
 
 
 def assembly(function: Function, target: Target) -> str:
     from convflow.backends.llvm.binding import optimized, target_machine
 
-    with _lock, optimized(function.text, machine := target_machine(*_description(target))) as module:
+    with _lock, optimized(function.text, machine := target_machine(*_description(function, target))) as module:
         return str(machine.emit_assembly(module))
 
 
@@ -33,7 +33,7 @@ def machine_code(function: Function, target: Target) -> bytes:
     from convflow.backends.llvm.binding import object_file
 
     with _lock:
-        return linked(object_file(function.text, *_description(target)), function.name)
+        return linked(object_file(function.text, *_description(function, target)), function.name)
 
 
 class Helper:
@@ -58,7 +58,7 @@ class Helper:
         """Raises `OSError`, `EOFError` or `ValueError` if the helper has gone."""
         requests, replies = self._process.stdin, self._process.stdout
         assert requests and replies
-        request = marshal.dumps([(function.text, *_description(target)) for function in functions])
+        request = marshal.dumps([(function.text, *_description(function, target)) for function in functions])
         requests.write(len(request).to_bytes(8) + request)
         requests.flush()
         objects = marshal.loads(replies.read(int.from_bytes(replies.read(8))))

@@ -78,14 +78,14 @@ class Primitive(Op):
 
     def sizes(self) -> list[Size]:
         """The symbolic sizes among the attributes."""
-        found: list[Size] = []
 
-        def note(size: Size) -> Size:
-            found.append(size)
-            return size
+        def within(item: Any) -> list[Size]:
+            if isinstance(item, Size):
+                return [item]
+            parts = item if isinstance(item, tuple) else vars(item).values() if is_dataclass(type(item)) else ()
+            return [size for part in parts if not isinstance(part, int | str) for size in within(part)]
 
-        self.map_sizes(note)
-        return found
+        return within(self)
 
 
 class Composite(Op):

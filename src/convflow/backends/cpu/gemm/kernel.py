@@ -30,12 +30,16 @@ from convflow.ir import sizes
 from convflow.ir.plan import GemmKernel
 from convflow.ir.sizes import Dim, nominal
 
+# The kernel itself only calls its parts, which hold all the loops over data. Beside a task this long it costs nothing.
+_LONG_TASK_FLOPS = 1 << 20
+
 
 def emit_gemm(kernel: GemmKernel, target: Target) -> Launch:
     code, blocking = KernelCode(target), choose_blocking(kernel, Machine(target))
     space = Workspace(kernel, code, blocking, code.box(kernel.shape, blocking.tile, blocking.order))
     _compute(space)
-    return code.launch("gemm", count_tasks(kernel.shape, blocking.tile), count_flops(kernel))
+    tasks, flops = count_tasks(kernel.shape, blocking.tile), count_flops(kernel)
+    return code.launch("gemm", tasks, flops, is_optimized=nominal(flops) < _LONG_TASK_FLOPS * nominal(tasks))
 
 
 def _produce(consumer: Workspace, box: TaskBox, packed: Cursor) -> None:
@@ -60,8 +64,7 @@ def _compute(space: Workspace) -> None:
     code, kernel = space.code, space.kernel
     channels, block = code.size(kernel.source_shape[-1]), code.size(space.blocking.channels)
     direct = Local(~transforms_pay(space) if space.op.transforms else code.constant(BOOL, True))
-    with code.part("prefetch"):
-        space.list_prefetches()
+    space.list_prefetches()
     with code.forever() as done:
         spoiled = Local(code.index(0))
         # With no channels at all, one empty pass writes the zeros.

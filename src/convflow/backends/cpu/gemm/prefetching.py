@@ -4,9 +4,14 @@ Packing and the epilogue only move data, so for a narrow layer they would wait o
 takes. The task lists the ranges that it will need, and the inner loops fetch a few lines before each register tile.
 """
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from enum import IntEnum
+from functools import cache
 
-from convflow.backends.llvm.builder import I64, POINTER, Code, Index, Local, Reg
+from convflow.backends.cpu.kernel import KernelCode
+from convflow.backends.llvm.builder import I64, POINTER, Code, Function, Index, Local, Reg
+from convflow.backends.llvm.target import Target
 
 _LINE = 64
 
@@ -25,23 +30,46 @@ HEAD_WORDS = _Word.RANGES + 2
 class PrefetchList:
     """`table` needs `HEAD_WORDS` words, and two for each range."""
 
-    def __init__(self, table: Reg) -> None:
-        self._table, self._code = table, table.code
-        self._word, self._bytes = Local(self._code.index(_Word.RANGES)), Local(self._code.index(0))
+    def __init__(self, code: KernelCode, table: Reg) -> None:
+        self._code, self._table = code, table
+        # While the list is written, these hold its end and the bytes in it.
+        table.store(_Word.RANGES, _Word.ENTRY)
+        table.store(0, _Word.PACE)
 
-    def add(self, start: Reg, size: Index) -> None:
-        address = start.to(I64)
-        self._table.store(address, self._word.value)
-        self._table.store(address + size, self._word.value + 1)
-        self._word.value += 2
-        self._bytes.value += size + _LINE
+    def add(self, start: Reg, size: Index, repeats: Sequence[tuple[Index, Index]]) -> None:
+        """A range for each point of a box, given the count and the stride in bytes along each of its axes."""
+        code, address = self._code, start.to(I64)
+        once: list[tuple[Index, Index]] = [(1, 0)]
+        *outer, rows, columns = once * (2 - len(repeats)) + [*repeats]
+        with ExitStack() as loops:
+            for count, stride in outer:
+                address += loops.enter_context(code.loop(0, count)) * stride
+            code.call(code.argument(_adding_function(code.target)), None, self._table, address, size, *rows, *columns)
 
     def close(self, register_tiles: Index) -> None:
-        self._table.store(self._code.constant(I64.of(2), 0), self._word.value)
-        pace = (self._bytes.value // register_tiles + _LINE) & -_LINE
+        table = self._table
+        end, pace = table.load(I64, _Word.ENTRY), (table.load(I64, _Word.PACE) // register_tiles + _LINE) & -_LINE
         head: list[Index] = [0, 0, _Word.RANGES, pace]
+        table.store(0, end)
+        table.store(0, end + 1)
         for word, value in enumerate(head):
-            self._table.store(value, word)
+            table.store(value, word)
+
+
+@cache
+def _adding_function(target: Target) -> Function:
+    code = Code(target, [POINTER, *[I64] * 6])
+    table, first, size, rows, row_stride, columns, column_stride = code.parameters
+    word, total = Local(table.load(I64, _Word.ENTRY)), Local(table.load(I64, _Word.PACE))
+    with code.loop(0, rows) as row, code.loop(0, columns) as column:
+        start = first + row * row_stride + column * column_stride
+        table.store(start, word.value)
+        table.store(start + size, word.value + 1)
+        word.value += 2
+        total.value += size + _LINE
+    table.store(word.value, _Word.ENTRY)
+    table.store(total.value, _Word.PACE)
+    return code.finish("prefetch")
 
 
 def fetch_some(code: Code, table: Reg) -> None:

@@ -198,7 +198,7 @@ class _WeightGradientEmitter:
         code, blocks = self.code, self.blocks
         dy = self.gradient_space(box, 0, self.groups, blocks.groups, blocks.outputs)
         table = code.carve(x.prefetch_bytes + dy.prefetch_bytes, "prefetch list")
-        prefetches = PrefetchList(table)
+        prefetches = PrefetchList(code, table)
         for space, channels in ((x, blocks.channels), (dy, blocks.outputs)):
             space.prefetch_next_input(prefetches, channels)
         prefetches.close(code.argument(sizes.maximum(self.panels * self.points * self.most_rows // self.tile.rows, 1)))

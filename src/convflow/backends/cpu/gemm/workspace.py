@@ -1,7 +1,7 @@
 """One task of a GEMM: its box, its scratch memory, and the way data gets into and out of that."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -121,12 +121,9 @@ class Workspace:
             stride = leaf.affine.strides[last]
             if stride in (1, channels_last) and (stride == 1 or self.blocking.axes[-1].mode is Packing.WHOLE):
                 axes = [axis for axis in range(len(shape) if stride == 1 else last) if axis != last]
-                with ExitStack() as loops:
-                    moving = filter(cursors[leaf].moves_along, axes)
-                    cursor = cursors[leaf].moved(
-                        [(a, loops.enter_context(self.code.loop(0, extents[a]))) for a in moving]
-                    )
-                    prefetches.add(cursor.base, extents[last] * cursor.strides[last] * leaf.dtype.itemsize)
+                cursor, size = cursors[leaf], leaf.dtype.itemsize
+                repeats = [(extents[axis], cursor.strides[axis] * size) for axis in axes if cursor.moves_along(axis)]
+                prefetches.add(cursor.base, extents[last] * cursor.strides[last] * size, repeats)
 
     def prefetch_next_input(self, prefetches: PrefetchList, channels: Dim) -> None:
         """What the next box along the last axis will pack."""
@@ -141,7 +138,7 @@ class Workspace:
 
     def list_prefetches(self) -> None:
         """What this task will read in its epilogue, and what the next will pack."""
-        code, prefetches = self.code, PrefetchList(self.prefetch_list)
+        code, prefetches = self.code, PrefetchList(self.code, self.prefetch_list)
         outputs = Machine(code.target).most_outputs(self.registers)
         outputs = outputs if self.across is Lanes.OUTPUTS else nominal(self.blocking.tile[-1])
         self._prefetch(prefetches, self.operands, self.kernel.shape, outputs, self.box.extents)
@@ -207,7 +204,7 @@ class Workspace:
         for corner, limit, axis, length in zip(self.corners, limits, self.axes, self.lengths, strict=True):
             end = corner + (axis.segments - 1) * axis.segment_step + (length - 1) * axis.step
             overhangs = overhangs | (code.index(corner) < 0) | (code.index(end) >= limit)
-        with code.when(overhangs):
+        with code.when(overhangs), code.part("clear") if produce else nullcontext():
             code.clear(self.packed.base, self.packed_size * self.itemsize)
 
         with ExitStack() as blocks:

@@ -176,7 +176,7 @@ class GpuCode(Code):
         may_change = buffer in self._written or buffer.borrowed or buffer.address != 0
         return "ptr addrspace(1)" + " noalias readonly" * (not may_change)
 
-    def finish(self, family: str, foreign: bool = True) -> Function:
+    def finish(self, family: str, foreign: bool = True, is_optimized: bool = True) -> Function:
         parameters = [f"{self._parameter(source)} %a{number}" for number, source in enumerate(self._arguments)]
         body = "\n".join([*self._entry, *self._lines, "ret void"])
         rest = f"({', '.join(['ptr addrspace(1) %fault', *parameters])}) convergent nounwind {{\n{body}\n}}\n"

@@ -28,6 +28,7 @@ class Function:
 
     name: str
     text: str
+    is_optimized: bool = True
 
 
 class Local:
@@ -82,19 +83,26 @@ class Code:
             pointer.bounds = Bounds(hidden(I64), hidden(I64), hidden(I64))
         return BoundsChecks(record, Local(self.index(0)))
 
-    def finish(self, family: str, foreign: bool = False) -> Function:
-        """If `foreign`, it is called by other code than ours, and so by the system's convention."""
+    def finish(self, family: str, foreign: bool = False, is_optimized: bool = True) -> Function:
+        """If `foreign`, it is called by other code than ours, and so by the system's convention.
+
+        Unless it `is_optimized`, it compiles five times as fast, and runs about three times as slowly.
+        """
         self.do("unreachable" if self._result else "ret void")
         if self.checks:
             self.checks.emit_exits()
         body = "\n".join([*self._entry, *self._lines])
-        return self._function(family, self.parameters + self._hidden, body, foreign)
+        return self._function(
+            family, self.parameters + self._hidden, body, foreign, is_optimized or self.target.is_wasm
+        )
 
-    def _function(self, family: str, parameters: Sequence[Reg], body: str, foreign: bool = False) -> Function:
+    def _function(
+        self, family: str, parameters: Sequence[Reg], body: str, foreign: bool = False, is_optimized: bool = True
+    ) -> Function:
         rest = f"({', '.join(map(str, parameters))}) #0 {{\n{body}\n}}\n" + "\n".join(self._declarations)
         rest += f"\nattributes #0 = {{ {self.attributes} }}\n"
-        name = f"{family}_{hashlib.sha256(f'{self.target}{rest}'.encode()).hexdigest()[:24]}"
-        return Function(name, f"define {self._convention(foreign)}{self._result or 'void'} @{name}{rest}")
+        name = f"{family}_{hashlib.sha256(f'{self.target}{is_optimized}{rest}'.encode()).hexdigest()[:24]}"
+        return Function(name, f"define {self._convention(foreign)}{self._result or 'void'} @{name}{rest}", is_optimized)
 
     @contextmanager
     def outlining(self, family: str, address_of: Callable[[Function], Reg]) -> Iterator[None]:

@@ -22,7 +22,7 @@ class Reg:
         self.bounds: Bounds | None = None
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{self.type!s} {self.name}"
 
     def __bool__(self) -> bool:
         raise TypeError("a register has no value while code is generated; use Code.when or Code.select")
