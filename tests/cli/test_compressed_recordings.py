@@ -99,3 +99,41 @@ def test_m4a_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(cf.InputError, match=r"convflow\[m4a\]"):
         read(data)
+
+
+FRAGMENTED = {"movflags": "frag_keyframe+empty_moov", "frag_duration": "200000"}
+
+
+def changed(data, name, offset, new):
+    """At an offset from the name of the last box of that name."""
+    at = data.rindex(name) + offset
+    return data[:at] + new + data[at + len(new) :]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("codec", ["aac", "alac"])
+@pytest.mark.parametrize(
+    ("options", "name", "offset", "new"),
+    [
+        ({}, b"mvhd", 4, b"\1"),
+        ({}, b"mdhd", 0, b"x"),
+        ({}, b"elst", 12, (200).to_bytes(4)),
+        *((FRAGMENTED, name, 0, b"x") for name in (b"moof", b"traf", b"tfhd", b"trun")),
+        (FRAGMENTED, b"tfhd", 8, b"\7"),
+        (FRAGMENTED, b"mfhd", -4, b"\7"),
+    ],
+)
+def test_a_damaged_index_does_not_shorten_the_recording(codec, options, name, offset, new):
+    data = record("a.m4a", codec, SOUND, 48000, options)
+    assert len(read(data)) >= len(SOUND)
+    with pytest.raises(cf.InputError, match="damaged"):
+        read(changed(data, name, offset, new))
+
+
+def test_a_trimmed_file_is_read_as_it_plays_with_a_warning():
+    data = record("a.m4a", "alac", SOUND, 48000)
+    scale = int.from_bytes(data[data.rindex(b"mvhd") + 16 :][:4])
+    quarter = (scale // 4).to_bytes(4)
+    with pytest.warns(UserWarning, match="trimmed to 0.2. of the 1.0. seconds"):
+        samples = read(changed(changed(data, b"elst", 12, quarter), b"tkhd", 24, quarter))
+    assert_close(samples[:12000], SOUND[:12000], 1e-5)

@@ -1,6 +1,7 @@
 """A recording is read whole or refused."""
 
 import io
+import re
 import signal
 import struct
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import soundfile
 
 import convflow as cf
 from convflow.cli.data.audio import AudioFile, AudioPipe, read_to_end
+from convflow.cli.data.flac import flac_part
 
 
 def read_audio(path, dtype):
@@ -104,7 +106,7 @@ def test_a_wrong_total_size_loses_nothing(read):
 
 @pytest.mark.parametrize("size", [4000, 0xFFFFFFFF])
 def test_a_wav_file_of_more_than_4_gib(tmp_path, monkeypatch, size):
-    monkeypatch.setattr("convflow.cli.data.audio_containers._find", lambda file, *_: file.seek(0, 2))  # for speed
+    monkeypatch.setattr("convflow.cli.data.audio_containers.find", lambda file, *_: file.seek(0, 2))  # for speed
     with (tmp_path / "a.wav").open("wb") as file:  # sparse
         file.write(declaring(encoded(), size, is_closed=False))
         file.seek(44 + 2**32 + 4000)
@@ -184,3 +186,28 @@ def test_an_interrupt_is_never_swallowed(tmp_path, kind):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+
+
+def recounted(flac, count):
+    return flac[:22] + count.to_bytes(4) + flac[26:]
+
+
+@pytest.mark.parametrize("frames", [100, 4096, 4097, 4096 + 192, 4096 + 576, 600_000])
+@pytest.mark.parametrize("rate", [16000, 12345, 50_000, 96_010])
+def test_a_flac_file_that_counts_too_few_samples_is_read_whole(read, frames, rate):
+    sound = np.random.default_rng(0).integers(-9000, 9000, (frames, 1), np.int16)
+    soundfile.write(file := io.BytesIO(), sound, rate, format="FLAC")
+    for count in (1, frames // 2, frames - 1):
+        with pytest.warns(UserWarning, match="more samples than its header"):
+            np.testing.assert_array_equal(read(recounted(file.getvalue(), count) + b"TAG" + bytes(125)), sound / 32768)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_flac_excerpt_keeps_the_numbers_of_its_frames():
+    soundfile.write(file := io.BytesIO(), sound := np.arange(4096 * 4, dtype=np.int16), 16000, format="FLAC")
+    flac = file.getvalue()
+    starts = [found.start() for found in re.finditer(b"\xff\xf8\xc5", flac)]
+    excerpt = recounted(flac[: starts[0]] + flac[starts[1] :], 4096 * 3)
+    assert (
+        flac_part(io.BytesIO(excerpt), 0) == (b"", 0, len(excerpt), len(excerpt)) and len(starts) == len(sound) // 4096
+    )

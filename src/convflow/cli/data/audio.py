@@ -13,6 +13,7 @@ from typing import BinaryIO, TypeAlias, cast
 import numpy as np
 
 from convflow.cli.data import audio_containers as containers
+from convflow.cli.data.flac import flac_part
 from convflow.cli.data.m4a import M4aDecoder
 from convflow.cli.data.mp3 import mp3_part
 from convflow.errors import InputError
@@ -231,7 +232,7 @@ def _part(
 ) -> tuple[int, _Part]:
     """Where the part that begins at `start` ends, and its reader."""
     file.seek(start)
-    head, header, mp3 = file.read(12), None, None
+    head, header, mp3, flac = file.read(12), None, None, None
     if head[4:8] == b"ftyp" and not start:
         return size, M4aDecoder(file, name, dtype, opened)
     try:
@@ -240,18 +241,22 @@ def _part(
             length, end = containers.wav_extent(file, header)
         elif mp3 := mp3_part(file, start):
             end = mp3.end
+        elif head.startswith(b"OggS"):
+            end = containers.ogg_end(file, start)
         else:
-            end = (containers.ogg_end if head.startswith(b"OggS") else containers.flac_end)(file, start)
+            end = (flac := flac_part(file, start)).end
     except InputError as error:
         raise InputError(f"{name} {error}") from None
     # libsndfile reads on to the end of a file that is shorter than its header says, but never past the size in it.
     if header and (length > header.size or (header.width and length < header.size)):
         if length > header.size and header.width and not header.is_open_ended:
-            warnings.warn(f"{name} holds more samples than its header says; all are read", stacklevel=1)
+            _warn_of_more(name)
         file.seek(first)
         return end, RawSamples(file, name, dtype, header, length)
+    if flac and flac.header:
+        _warn_of_more(name)
     alone = file
-    prefix, start, stop = mp3[:3] if mp3 else (b"", start, end)
+    prefix, start, stop, _ = mp3 or flac or (b"", start, end, end)
     if prefix or stop - start < size:
         alone = opened.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         alone.write(prefix)
@@ -262,3 +267,7 @@ def _part(
     if not (header or mp3 or head.startswith(b"OggS") or decoder.format == "FLAC"):  # nothing has shown it to be whole
         raise InputError(f"{name} is not a plain {AUDIO_IN_WORDS} file, but {decoder.format}; convert it to one")
     return end, decoder
+
+
+def _warn_of_more(name: str) -> None:
+    warnings.warn(f"{name} holds more samples than its header says; all are read", stacklevel=1)

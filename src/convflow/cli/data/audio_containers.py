@@ -1,4 +1,4 @@
-"""Where the samples in a WAV, Ogg or FLAC file end.
+"""Where the samples in a WAV or Ogg file end.
 
 Decoders (libsndfile and FFmpeg alike) trust headers, so they read a file that was cut short, never closed or joined to
 another as a shorter recording, without a word. Errors here continue a sentence that begins with the file's name.
@@ -9,7 +9,7 @@ import re
 import struct
 import zlib
 from dataclasses import dataclass
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, NamedTuple
 
 from convflow.errors import InputError
 
@@ -19,11 +19,19 @@ CUT_SHORT = "is cut short; download or record it again"
 _TAG = re.compile(rb"LIST|id3 |ID3[ \2-\4]|cue |bext|iXML|smpl|JUNK|PEAK|_PMX|APETAGEX")
 _FILLER, MOST_FILLER_BYTES = re.compile(rb"\0*|[ -~\s]*"), 4096
 _ID3V1_BYTES = 128
-_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _BLOCK_BYTES = 1 << 20
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _FIRST_PAGE, _LAST_PAGE = 2, 4
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+class Part(NamedTuple):
+    """A decoder is to get `header`, then the bytes from `start` to `stop`. The next part begins at `end`."""
+
+    header: bytes
+    start: int
+    stop: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ def end_of_metadata(file: BinaryIO, at: int, header: WavHeader) -> int | None:
             return stop
         file.seek(position)
         if _TAG.match(head := file.read(8)) or (head.startswith(b"TAG") and end - position == _ID3V1_BYTES):
-            return _find(file, WAV_START, position)
+            return find(file, WAV_START, position)
     return None
 
 
@@ -106,7 +114,7 @@ def wav_extent(file: BinaryIO, header: WavHeader) -> tuple[int, int]:
         if (stop := end_of_metadata(file, start + size, header)) is not None:
             return size, stop
     # The header was never brought up to date, so the samples run on to any closing tags.
-    end = _find(file, WAV_START, start)
+    end = find(file, WAV_START, start)
     file.seek(tail := max(end - _BLOCK_BYTES, start))
     for tag in _TAG.finditer(file.read(end - tail)):
         if _end_of_chunks(file, tail + tag.start(), end, header):
@@ -129,7 +137,7 @@ def ogg_end(file: BinaryIO, start: int) -> int:
         if not is_next or checksum != _ogg_checksum(head[:22] + bytes(4) + head[26:] + lengths + body):
             raise InputError(f"is damaged before byte {file.tell():,}; download or record it again")
         if flags & _LAST_PAGE:
-            return _find(file, re.compile(b"OggS"), file.tell())
+            return find(file, re.compile(b"OggS"), file.tell())
         expected = serial, number + 1
     raise InputError(CUT_SHORT)
 
@@ -140,12 +148,7 @@ def _ogg_checksum(page: bytes) -> int:
     return int(f"{mirrored:032b}"[::-1], 2)
 
 
-def flac_end(file: BinaryIO, start: int) -> int:
-    """Where the next FLAC file starts, or the file ends. Their frames have checksums, which the decoder tests."""
-    return _find(file, _FLAC_START, _find(file, _FLAC_START, start) + 1)
-
-
-def _find(file: BinaryIO, marker: re.Pattern[bytes], start: int) -> int:
+def find(file: BinaryIO, marker: re.Pattern[bytes], start: int) -> int:
     """The position of a marker of up to 12 bytes, or else the end of the file."""
     end = file.seek(0, os.SEEK_END)
     for position in range(start, end, _BLOCK_BYTES):

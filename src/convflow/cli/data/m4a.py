@@ -1,7 +1,6 @@
 """The sound in an M4A or MP4 file, decoded by FFmpeg, which is made to stop at damage instead of hiding it."""
 
-import os
-import struct
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
@@ -9,11 +8,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from convflow.cli.data.audio_containers import CUT_SHORT
+from convflow.cli.data.mp4_boxes import TrackIndex, track_indexes
 from convflow.errors import InputError
 from convflow.ir.dtypes import Array, DType, is_integer
 
 # A stated duration may count the encoder's delay, and follow a clock that drifts from the samples'.
 _SLACK_SECONDS, _LEAST_SHARE = 0.3, 0.98
+_EQUAL_PACKETS = ("aac", "alac")
+_SPARE_PACKETS = 4  # an encoder's delay is up to three, and its padding one
+_TOO_LITTLE = "is damaged: it holds less sound than it states; download or record it again"
 
 
 class M4aDecoder:
@@ -25,7 +28,10 @@ class M4aDecoder:
         if dtype is not None and is_integer(dtype):
             raise InputError(f"{path} holds compressed samples, but the model takes {dtype}; convert it to WAV")
         self._path = path
-        self._require_whole_boxes(file)
+        try:
+            self._indexes = track_indexes(file)
+        except InputError as error:
+            raise InputError(f"{path} {error}") from None
         with self._explaining():
             # By name, since FFmpeg would read a Python file through callbacks; `file:` keeps it from being an address.
             container = opened.enter_context(av.open(f"file:{path}", format="mp4", metadata_errors="ignore"))
@@ -53,20 +59,8 @@ class M4aDecoder:
         self._held = samples[frames:]
         return samples[:frames]
 
-    def _require_whole_boxes(self, file: BinaryIO) -> None:
-        at, end = 0, file.seek(0, os.SEEK_END)
-        while at < end:
-            file.seek(at)
-            size, name, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
-            if at and name == b"ftyp":
-                raise InputError(f"{self._path} joins several M4A files; give each by itself")
-            size = long_size if size == 1 else size or end - at
-            if not 8 <= size <= end - at:
-                raise InputError(f"{self._path} {CUT_SHORT}")
-            at += size
-
     def _audio_frames(self, container: Any, track: Any) -> Iterator[Any]:
-        packets, reached, seconds = 0, 0, 0.0
+        packets, reached, seconds, longest = 0, 0, 0.0, 0.0
         for packet in container.demux(track):
             if packet.is_corrupt:
                 raise InputError(f"{self._path} {CUT_SHORT}")
@@ -74,13 +68,25 @@ class M4aDecoder:
                 packets, reached = packets + 1, (packet.pts or 0) + (packet.duration or 0)
             for frame in packet.decode():
                 seconds += frame.samples / frame.sample_rate
+                longest = max(longest, frame.samples / frame.sample_rate)
                 yield frame
         if packets < track.frames and reached < (track.duration or 0):  # an edit may leave the last packets out
             raise InputError(f"{self._path} {CUT_SHORT}")
         if seconds + _SLACK_SECONDS < _LEAST_SHARE * (track.duration or 0) * (track.time_base or 0):
-            raise InputError(
-                f"{self._path} is damaged: it holds less sound than it states; download or record it again"
-            )
+            raise InputError(f"{self._path} {_TOO_LITTLE}")
+        if (index := self._indexes.get(track.id)) and track.codec_context.name in _EQUAL_PACKETS:
+            self._require_all(index, seconds, longest)
+
+    def _require_all(self, index: TrackIndex, seconds: float, packet_seconds: float) -> None:
+        """FFmpeg drops the packets that lie past any of the file's stated lengths."""
+        stored, slack = index.packets * packet_seconds, _SPARE_PACKETS * packet_seconds
+        if seconds >= stored - slack:
+            return
+        if index.edited_seconds is None or abs(seconds - index.edited_seconds) > slack:
+            raise InputError(f"{self._path} {_TOO_LITTLE}")
+        warnings.warn(
+            f"{self._path} is trimmed to {seconds:.2f} of the {stored:.2f} seconds that it stores", stacklevel=1
+        )
 
     def _samples(self, frame: Any) -> Array:
         if (frame.sample_rate, len(frame.layout.channels)) != (self.rate, self.channels):

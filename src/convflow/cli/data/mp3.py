@@ -9,7 +9,7 @@ import re
 import struct
 from typing import BinaryIO, NamedTuple
 
-from convflow.cli.data.audio_containers import CUT_SHORT, MOST_FILLER_BYTES
+from convflow.cli.data.audio_containers import CUT_SHORT, MOST_FILLER_BYTES, Part
 from convflow.errors import InputError
 
 FRAME_START = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
@@ -20,15 +20,6 @@ _KILOBITS_2 = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _LYRICS_END = re.compile(rb"LYRICS(?:200|END)")
 _MOST_LYRICS_BYTES = 1 << 20
 _HEAD_BYTES = 64  # enough for a header, its side information and a count of frames
-
-
-class Mp3Part(NamedTuple):
-    """A decoder is to get `header`, then the bytes from `start` to `stop`. The next part begins at `end`."""
-
-    header: bytes
-    start: int
-    stop: int
-    end: int
 
 
 class _FrameHeader(NamedTuple):
@@ -90,7 +81,7 @@ def _past_tags(file: BinaryIO, at: int) -> int:
             return at
 
 
-def mp3_part(file: BinaryIO, start: int) -> Mp3Part | None:
+def mp3_part(file: BinaryIO, start: int) -> Part | None:
     """The first of the files that were joined from `start` on, as a rule the only one; None if it is not MP3."""
     size, first = file.seek(0, os.SEEK_END), _past_tags(file, start)
     head = _head(file, first)
@@ -112,5 +103,5 @@ def mp3_part(file: BinaryIO, start: int) -> Mp3Part | None:
     if end > size or count < (stated or 1):
         raise InputError(CUT_SHORT)
     if count == stated:  # its own first frame also tells the encoder's delay
-        return Mp3Part(b"", first, at, end)
-    return Mp3Part(_counting_frame(head, count), sound, at, end)
+        return Part(b"", first, at, end)
+    return Part(_counting_frame(head, count), sound, at, end)
