@@ -1,9 +1,11 @@
 """What a model may ask for. Each limit lies far above real models, and docs/limits.md states them all."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from convflow.errors import LimitError
+from convflow.stopping import StopCondition
 from convflow.system import host
 
 MAX_NODES = 2_000_000
@@ -28,6 +30,7 @@ MAX_FOLDED_BYTES, FOLDED_PER_STORED_BYTE = 256 << 20, 64
 
 SEE_LIMITS = "see docs/limits.md"
 _BYTES_BETWEEN_LOOKS, _RESERVE_BYTES = 4 << 20, 32 << 20
+_SECONDS_BETWEEN_LOOKS, _MOST_UNTOUCHED = 0.02, 16
 
 
 class _ContainerMemoryError(MemoryError):
@@ -37,14 +40,42 @@ class _ContainerMemoryError(MemoryError):
 _unseen_bytes = 0
 
 
-def require_memory(size: int) -> None:
-    """Call before allocating. In a container the allocation would succeed, and its use would kill the process."""
+def require_memory(size: int) -> bool:
+    """Call before allocating. In a container the allocation would succeed, and its use would kill the process.
+
+    Returns whether memory is so scarce that the pages should be touched at once, since only then do they count.
+    """
     global _unseen_bytes
     _unseen_bytes += size
-    if _unseen_bytes >= _BYTES_BETWEEN_LOOKS:
-        _unseen_bytes, spare = 0, host.spare_bytes()
-        if spare is not None and size + _RESERVE_BYTES > spare:
-            raise _ContainerMemoryError(f"the container's memory limit leaves {max(spare - _RESERVE_BYTES, 0):,} bytes")
+    if _unseen_bytes < _BYTES_BETWEEN_LOOKS:
+        return False
+    _unseen_bytes, spare = 0, host.spare_bytes()
+    if spare is not None and size + _RESERVE_BYTES > spare:
+        raise _ContainerMemoryError(f"the container's memory limit leaves {max(spare - _RESERVE_BYTES, 0):,} bytes")
+    return spare is not None and size * _MOST_UNTOUCHED > spare
+
+
+def require_room(size: int, purpose: str) -> None:
+    """As `require_memory`, for a copy of a user's input."""
+    try:
+        require_memory(size)
+    except MemoryError as error:
+        raise LimitError(f"{purpose} needs {size:,} bytes, but {error}; use a smaller input") from None
+
+
+class _ContainerFull(StopCondition):
+    """For memory that grows by many small objects."""
+
+    _looked = 0.0
+
+    def is_due(self) -> bool:
+        if (now := time.perf_counter()) - self._looked < _SECONDS_BETWEEN_LOOKS:
+            return False
+        self._looked, spare = now, host.spare_bytes()
+        return spare is not None and spare < _RESERVE_BYTES // 2
+
+    def error(self) -> Exception:
+        return _ContainerMemoryError("the container's memory limit is all but reached")
 
 
 def cause_of(error: MemoryError) -> str:
@@ -70,13 +101,15 @@ class Allowance:
                 f"with the {size:,} bytes of {purpose}, its tensors take over {MAX_UNSTORED_BYTES:,} bytes more "
                 f"than its files hold; {SEE_LIMITS}"
             )
+        require_memory(2 * size)  # as read, and as an array
 
 
 @contextmanager
 def within_means(task: str) -> Iterator[None]:
     """For whatever exhausts Python's stack or the memory without passing a stated limit."""
     try:
-        yield
+        with _ContainerFull():
+            yield
     except RecursionError:
         raise LimitError(f"the model is nested too deeply to {task}; {SEE_LIMITS}") from None
     except MemoryError as error:

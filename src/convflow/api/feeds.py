@@ -10,6 +10,7 @@ from convflow.errors import InputError
 from convflow.host.containers import Tensors
 from convflow.ir.dtypes import FLOAT32, FLOAT64, STRING, Array, DType, dtype_named, is_float
 from convflow.ir.graph import TensorInfo
+from convflow.limits import require_room
 from convflow.runtime.dlpack import BFLOAT, UNSIGNED, tensor_in
 from convflow.stopping import paced
 
@@ -61,7 +62,10 @@ def is_literal(data: Any) -> bool:
 def dense(array: Array) -> Array:
     """As kernels read it: row-major and aligned."""
     flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy()
+    if flags.c_contiguous and flags.aligned:
+        return array
+    require_room(array.nbytes, "a contiguous copy of an input")
+    return array.copy()
 
 
 def feed(data: Any, info: TensorInfo) -> Array:
@@ -75,6 +79,7 @@ def feed(data: Any, info: TensorInfo) -> Array:
         literal_floats = is_literal(data) and array.dtype == FLOAT64
         array = array.astype(FLOAT32 if literal_floats else array.dtype.newbyteorder("="), copy=False)
     elif array.dtype != info.dtype:
+        require_room(array.nbytes + array.size * info.dtype.itemsize, f"converting input {info.name!r}")  # and back
         array = _converted(array, info.dtype, info.name, is_literal(data))
     info.check_shape(array.shape)
     return dense(array)

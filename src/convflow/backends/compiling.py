@@ -22,6 +22,7 @@ from convflow.system import host
 _TEXT_PER_HELPER = 200_000  # characters of waiting IR, which take longer than its start
 _TEXT_PER_BATCH = 100_000  # each batch has to wait for the GIL a few times
 _MOST_HELPERS = 7  # about as many as Python can keep busy
+_BYTES_PER_HELPER = 96 << 20
 _known = LRU[bytes](4096)
 
 
@@ -64,12 +65,14 @@ class CodeQueue:
                 self._waiting.append(function)
                 self._backlog += len(function.text)
                 self._changed.notify()
-        if self._backlog > _TEXT_PER_HELPER * (len(self._helpers) + 1):
+        if self._backlog > _TEXT_PER_HELPER * (len(self._helpers) + 1) and self._spare_cores != 0:
             self._start_helper()
 
     def _start_helper(self) -> None:
         if self._spare_cores is None:
             self._spare_cores = min(host.usable_cores() - 1, _MOST_HELPERS) if codegen.Helper.is_possible() else 0
+        if (spare := host.spare_bytes()) is not None and spare < _BYTES_PER_HELPER * (len(self._helpers) + 2):
+            self._spare_cores = 0
         if self._spare_cores:
             self._spare_cores -= 1
             with suppress(OSError):

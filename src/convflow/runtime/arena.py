@@ -24,6 +24,7 @@ _HANDOVER_BYTES = 1 << 17  # below this, a copy costs less than coming back for 
 _MAPPED_BYTES = 32 << 20  # below this, `malloc` saves page faults by using freed memory again
 _LARGE_BYTES = 32 << 20  # a smaller arena is always kept
 _KEPT_SECONDS = 10.0
+_PAGE_BYTES = 4096  # the least of any system
 
 
 class OverLimitError(LimitError):
@@ -37,18 +38,24 @@ _physical_bytes = cache(host.physical_bytes)
 
 def mapped(size: int) -> Array:
     """Dropping it returns it to the system, whatever `malloc` would do."""
-    require_memory(size)
+    is_scarce = require_memory(size)
     try:
-        return np.frombuffer(host.fresh_pages(size), np.uint8)
+        memory = np.frombuffer(host.fresh_pages(size), np.uint8)
     except (OSError, OverflowError):
         raise MemoryError from None
+    return _touched(memory) if is_scarce else memory
+
+
+def _touched(memory: Array) -> Array:
+    memory[::_PAGE_BYTES] = 0
+    return memory
 
 
 def allocate(size: int) -> Array:
     if size >= _MAPPED_BYTES:
         return mapped(size)
-    require_memory(size)
-    memory = np.empty(size + ALIGNMENT, np.uint8)
+    is_scarce, memory = require_memory(size), np.empty(size + ALIGNMENT, np.uint8)
+    memory = _touched(memory) if is_scarce else memory
     return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
@@ -172,8 +179,12 @@ class Arena:
         if block is None and (block := self._windows.get(address)) is None:
             block = self._windows[address] = self.read(address, UINT8, [self._small_bytes])
         result: Array = np.ndarray(shape, dtype, block)
-        if result.nbytes < max(_HANDOVER_BYTES, len(block) // 2):
+        if result.nbytes < _HANDOVER_BYTES:
             return result.copy()
+        if result.nbytes < len(block) // 2:
+            with contextlib.suppress(MemoryError):
+                require_memory(result.nbytes)
+                return result.copy()
         self._release(slot)
         # Every view of the result keeps `lent` alive, since NumPy follows bases no further than a memoryview.
         lent = np.frombuffer(block.data, np.uint8)

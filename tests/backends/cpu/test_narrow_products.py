@@ -165,7 +165,7 @@ def test_tensors_stay_8_bit_through_pools_and_shortcuts(monkeypatch, scale, ceil
     data = model([*nodes, node("Add", "h2 h3", "sum"), node("QuantizeLinear", "sum t z")], feeds, constants, opset=21)
     difference = run(data, feeds)[0].astype(int) - ReferenceEvaluator(data).run(None, feeds)[0]
     assert np.abs(difference).max() <= 2 and np.count_nonzero(difference) < difference.size / 50
-    assert scale < 0 or {buffer.dtype.name for step in plans[0].steps for buffer in step.writes()} == {"uint8"}
+    assert scale < 0 or {buffer.dtype.itemsize for step in plans[0].steps for buffer in step.writes()} == {1}
 
 
 def test_weights_that_are_only_near_a_grid_are_not_rounded_to_it():

@@ -15,6 +15,7 @@ from convflow.errors import InputError, ModelError, ModelNotFoundError
 from convflow.importers.folders import beside
 from convflow.importers.formats import TABLE_MAGIC
 from convflow.importers.hub import HubFile, NotInRepositoryError
+from convflow.limits import require_memory
 from convflow.system import host
 
 
@@ -64,6 +65,7 @@ class File:
 
     def read(self) -> bytes:
         size, step = os.fstat(self._file.fileno()).st_size, 1 << 30
+        require_memory(size * (1 + (size > step)))
         data = b"".join(host.read_at(self._file, min(step, size - start), start) for start in range(0, size, step))
         if digest_of_bytes(data) != self.digest:
             raise ModelError(f"{self.name} has changed since it was loaded; load it again")

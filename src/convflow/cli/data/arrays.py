@@ -15,6 +15,7 @@ import numpy as np
 
 from convflow.errors import InputError
 from convflow.ir.dtypes import STRING, Array
+from convflow.limits import require_room
 
 _DAMAGED = (ValueError, MemoryError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
@@ -29,6 +30,7 @@ def _not_whole(path: Path, kind: str, error: Exception, writer: str) -> InputErr
 def read_npy(path: Path) -> Array:
     try:
         with path.open("rb") as file:
+            require_room(path.stat().st_size, f"reading {path}")
             return np.lib.format.read_array(file, allow_pickle=False)
     except _DAMAGED as error:
         raise _not_whole(path, ".npy", error, "save") from None
@@ -37,6 +39,7 @@ def read_npy(path: Path) -> Array:
 def read_npz(path: Path) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
+            require_room(sum(member.file_size for member in archive.infolist()), f"reading {path}")
             return {
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
                 for name in archive.namelist()

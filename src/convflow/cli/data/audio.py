@@ -18,6 +18,7 @@ from convflow.cli.data.m4a import M4aDecoder
 from convflow.cli.data.mp3 import mp3_part
 from convflow.errors import InputError
 from convflow.ir.dtypes import Array, DType, is_integer
+from convflow.limits import require_room
 
 AUDIO_IN_WORDS = "WAV, FLAC, OGG, Opus, MP3 or M4A"
 _PCM = {"int16": "PCM_16", "int32": "PCM_32"}
@@ -159,6 +160,7 @@ def read_to_end(read: Callable[[int], Array]) -> Array:
     data = bytearray()  # which grows in place, where a list would be copied
     while len(block := read(_BLOCK_FRAMES)):
         data += block.tobytes()
+        require_room(len(data), "a whole recording, unless you pass --stream,")  # for it to grow, or be converted
     return np.frombuffer(data, block.dtype).reshape(-1, block.shape[1])
 
 

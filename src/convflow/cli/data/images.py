@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from convflow.errors import InputError
+from convflow.errors import Error, InputError
 from convflow.ir.dtypes import BOOL, Array, is_float, is_integer
+from convflow.limits import require_room
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
 
+_BYTES_PER_PIXEL = 32  # as decoded, and on the way to three floats
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "F", "I", "I;16", "I;16B", "I;16L")
 _ORIENTATION, _BITS_PER_SAMPLE = 0x0112, 0x0102
 
@@ -37,11 +39,12 @@ def read_image(path: Path) -> Array:
     try:
         with _opened(path) as image:
             _require_nothing_lost(image, path)
+            require_room(image.width * image.height * _BYTES_PER_PIXEL, f"reading {path}")
             mode = "L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB"
             pixels = np.atleast_3d(np.asarray(image if image.mode in _PLAIN_MODES else image.convert(mode)))
             # Only now, since Pillow turns a TIFF itself as it decodes it, and then drops the tag.
             orientation = image.getexif().get(_ORIENTATION)
-    except (InputError, MemoryError):
+    except (Error, MemoryError):
         raise
     except Exception as error:
         raise InputError(

@@ -23,6 +23,7 @@ from convflow.importers.onnx.tensors import ExternalFiles, TensorReader, info_of
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import Node, Origin, Region, SourceGraph, TensorInfo, Value
 from convflow.limits import MAX_NESTING
+from convflow.stopping import pause
 
 FunctionKey = tuple[str, str, str]
 _NESTED_GRAPH = (1, 5, 6)  # the fields that lead from a graph to a node, to an attribute, and to its graph
@@ -121,6 +122,7 @@ class _OnnxReader:
 
     def node(self, proto: onnx.NodeProto, scope: ChainMap[str, Value]) -> list[Node]:
         """One node, or the body of the model's own function that it calls."""
+        pause()
         domain, op_type = domain_of(_as_text(proto.domain)), _as_text(proto.op_type)
         origin = self.blamed or Origin(self.named(proto.name or next(iter(proto.output), "")), op_type)
         names = ["" if name in self.absent and name not in scope else name for name in proto.input]

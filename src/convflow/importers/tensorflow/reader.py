@@ -28,6 +28,7 @@ from convflow.ops.control.dataflow import Default, Merge, Pass, StoredVariable, 
 from convflow.ops.control.expansion import expand_nodes, expanded
 from convflow.ops.control.frames import frames_of, in_order
 from convflow.ops.core.builder import Builder
+from convflow.stopping import pause
 
 _MERGES, _BACK_EDGES = ("Merge", "RefMerge"), ("NextIteration", "RefNextIteration")
 _SHOWN_AS = {FORWARD: "Identity", TRUTH: "Cast"}
@@ -43,6 +44,7 @@ def read_graph(model: Model) -> SourceGraph:
     """Its tensors are named `node:port`. Choosing its outputs and adding other names is left to `endpoints.py`."""
     reader = _GraphDefReader(model)
     for record in in_order([*reader.records.values()], reader.needs, _cycle):
+        pause()
         reader.add(record)
     if any(record.op.removeprefix("Ref") in ("Enter", "Exit", "NextIteration") for record in reader.records.values()):
         frames_of(reader.region.nodes)
