@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 from support import piper
 from support.command import cli as cli
 from support.models import assert_same, graph, model, node, normal, session
-from support.systems import posix_only
+from support.systems import IS_UNDER_QEMU, posix_only
 
 from convflow.cli.data.arrays import write_npy
 
@@ -381,6 +381,7 @@ def test_profile_and_its_trace(cli, tmp_path):
     assert "x: made up as float32 [1, 3, 256]" in result.err
 
 
+@pytest.mark.skipif(IS_UNDER_QEMU, reason="ONNX Runtime crashes under qemu")
 def test_bench_checks_answers(cli):
     save_network()
     ours, theirs = cli("bench m.onnx --seconds 0 --peers onnxruntime --json").json["engines"]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from support import TESTS
 from support.models import assert_same, graph, ints, model, node, normal, session
-from support.systems import linux_only, posix_only
+from support.systems import IS_UNDER_QEMU, linux_only, posix_only
 
 import convflow as cf
 from convflow.compiler import pipeline
@@ -58,6 +58,7 @@ def endless():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.skipif(IS_UNDER_QEMU, reason="qemu aborts in any such child that starts a thread")
 @posix_only
 def test_a_forked_worker_runs_its_parents_programs_and_compiles_more(endless):
     (stateful, name), program = endless, cf.compile(cf.load(network()), threads=2)
@@ -126,6 +127,15 @@ def test_a_known_variant_runs_while_another_compiles():
 
 @linux_only
 def test_idle_workers_sleep():
+    in_a_new_process("idle_workers_sleep")
+
+
+def in_a_new_process(check):
+    command = [sys.executable, "-c", f"from runtime import test_serving; test_serving.{check}()"]
+    subprocess.run(command, cwd=TESTS, check=True)
+
+
+def idle_workers_sleep():
     def busy_ticks():
         own, total = str(threading.get_native_id()), 0
         for task in set(os.listdir("/proc/self/task")) - {own}:
@@ -155,8 +165,7 @@ def test_idle_workers_sleep():
 @linux_only
 def test_memory(check):
     """In a new process: in one with a well-used heap, resident memory moves with where `malloc` finds room."""
-    command = [sys.executable, "-c", f"from runtime import test_serving; test_serving.{check}()"]
-    subprocess.run(command, cwd=TESTS, check=True)
+    in_a_new_process(check)
 
 
 def is_flat_over_a_thousand_lengths():

@@ -1,12 +1,11 @@
 """Small ONNX models, and running them on convflow and on ONNX Runtime."""
 
-import os
-
 import numpy as np
 from onnx import helper, numpy_helper
 
 import convflow as cf
 from support.guards import guarded
+from support.systems import IS_UNDER_QEMU
 from support.systems.peer import RemoteSession
 
 
@@ -47,7 +46,7 @@ def run(data, feeds, **options):
 
 
 def session(data):
-    if "CONVFLOW_TEST_PEER" in os.environ:
+    if IS_UNDER_QEMU:
         return RemoteSession(data)
     import onnxruntime
 

@@ -7,14 +7,23 @@ debian_packages() {
     $sudo apt-get update -qq && $sudo apt-get install -y -qq --no-install-recommends "$@"
 }
 
+dependencies() {
+    "$PYTHON" -c "import tomllib
+print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')"
+}
+
+# What an installation follows from. It is made again when this changes.
+recipe() {
+    dependencies && cat tests/system/installing.sh "tests/system/$(basename "$0")"
+}
+
 # FOLDER PIP_OPTIONS... -- MORE_PACKAGES...
 packages_for() {
     local pip=("$PYTHON" -m pip install --quiet --no-warn-conflicts --target "$1" --only-binary :all: --python-version 3.11) needed
     shift
     while [ "$1" != -- ]; do pip+=("$1") && shift; done
     shift
-    mapfile -t needed < <("$PYTHON" -c "import tomllib
-print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')")
+    mapfile -t needed < <(dependencies)
     "${pip[@]}" "${needed[@]}" pytest pytest-xdist hypothesis sympy networkx jinja2 flatbuffers
     # pip would resolve their dependencies for this machine, which for PyTorch means CUDA.
     "${pip[@]}" --no-deps "$@"

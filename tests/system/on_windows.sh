@@ -6,12 +6,12 @@ root="${XDG_CACHE_HOME:-$HOME/.cache}/convflow-windows"
 . tests/system/installing.sh
 debian_packages wine wine64
 
-if ! cmp -s pyproject.toml "$root/ready"; then
+if ! cmp -s <(recipe) "$root/ready"; then
     rm -rf "$root"
     micromamba create --quiet --yes --prefix "$root/python" --platform win-64 --channel conda-forge --override-channels \
         python=3.11 ucrt vc14_runtime
     packages_for "$root/python/Lib/site-packages" --platform win_amd64 -- colorama tzdata onnxruntime torch==2.6.0 silero-vad
-    cp pyproject.toml "$root/ready"
+    recipe >"$root/ready"
 fi
 
 export WINEPREFIX="$root/wine" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree=;mshtml=;ucrtbase=n,b"
