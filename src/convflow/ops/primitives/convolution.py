@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convflow.ir import sizes
-from convflow.ir.dtypes import BOOL, Array, compact
+from convflow.ir.dtypes import BOOL, Array
 from convflow.ir.graph import TensorType, Value
 from convflow.ir.sizes import Dim
 from convflow.ops.core.base import Gradients, Primitive, ints
@@ -17,7 +17,7 @@ from convflow.ops.core.builder import emit, refuse, require, require_equal, same
 from convflow.ops.core.windows import Box, NoWindow, Part, Reach, Reaches
 from convflow.ops.primitives import elementwise as ew
 from convflow.ops.primitives import views
-from convflow.ops.primitives.im2col import Sliding, col2im, unfold
+from convflow.ops.primitives.im2col import unfold
 from convflow.ops.primitives.joining import Padding, pad
 from convflow.ops.primitives.matmul import MatMul
 from convflow.ops.primitives.shape_tensors import static
@@ -64,6 +64,7 @@ class Conv(Primitive):
     groups: int
     transposed: bool
     precision: str = field(default="float32", repr=False)  # of floats, the least allowed; of integers, enough
+    is_gradient: bool = field(default=False, repr=False)
 
     def infer(self, *inputs: Value) -> TensorType:
         x, w = inputs
@@ -116,7 +117,7 @@ class Conv(Primitive):
         back = _to_sizes_of(x, self.windows)
         joined = (back, dy, x) if self.transposed else (self.windows, x, dy)
         return [
-            emit(Conv(back, self.groups, not self.transposed), dy, w) if wanted[0] else None,
+            emit(Conv(back, self.groups, not self.transposed, is_gradient=True), dy, w) if wanted[0] else None,
             emit(WeightGradient(joined[0], self.groups), *joined[1:]) if wanted[1] else None,
         ]
 
@@ -160,7 +161,7 @@ class WeightGradient(Primitive):
     def gradient(self, dy: Value, result: Value, inputs: Sequence[Value], wanted: Sequence[bool]) -> Gradients:
         x, output_gradient = inputs
         return [
-            emit(Conv(_to_sizes_of(x, self.windows), self.groups, True), output_gradient, dy) if wanted[0] else None,
+            emit(Conv(_to_sizes_of(x, self.windows), self.groups, True, is_gradient=True), output_gradient, dy) if wanted[0] else None,
             emit(Conv(self.windows, self.groups, False), x, dy) if wanted[1] else None,
         ]
 
@@ -249,19 +250,6 @@ def _axes(
     return zip(x.shape[2:], taps, options.strides, options.dilations, padding, strict=True)
 
 
-def _transposed_tap_by_tap(op: Conv, x: Value, w: Value) -> Value:
-    """Kernels multiply weights by zeros beyond the input's ends, where one that is not finite would leave a NaN."""
-    rank, outputs = len(op.windows), op.infer(x, w).shape[1]
-    pointwise = Conv(tuple(Window(1, 1, 1, 0, size) for size in x.shape[2:]), op.groups, True)
-    products = emit(pointwise, x, views.reshape(w, [w.shape[0], -1, *[1] * rank]))
-    products = views.reshape(products, [x.shape[0], outputs, *w.shape[2:], *x.shape[2:]])
-    products = views.transpose(products, [0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)])
-    slidings = [Sliding(axis, window.stride, window.dilation) for axis, window in enumerate(op.windows, 2)]
-    full = [(size - 1) * window.stride + window.span for size, window in zip(x.shape[2:], op.windows, strict=True)]
-    ends = [(-window.before, window.before + window.size - size) for size, window in zip(full, op.windows, strict=True)]
-    return pad(col2im(products, slidings, (x.shape[0], outputs, *full)), [(0, 0), (0, 0), *ends])
-
-
 def _convolve(op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
     dtype = same_dtype(x, w, *([] if bias is None else [bias]))
     ew.require_native(dtype)
@@ -273,8 +261,7 @@ def _convolve(op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
         *("input ", x, " has ", x.shape[1], " channels, but weights ", w, f" with groups={op.groups} need {needed}"),
         "; if the input is channels-last, transpose it first",
     )
-    is_spoilt = op.transposed and w.constant is not None and not np.isfinite(compact(w.constant)).all()
-    result = _transposed_tap_by_tap(op, x, w) if is_spoilt else emit(op, x, w)
+    result = emit(op, x, w)
     if bias is not None:
         require_equal(
             bias.shape,
