@@ -1,5 +1,6 @@
 """What a model may ask for. Each limit lies far above real models, and docs/limits.md states them all."""
 
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -114,3 +115,16 @@ def within_means(task: str) -> Iterator[None]:
         raise LimitError(f"the model is nested too deeply to {task}; {SEE_LIMITS}") from None
     except MemoryError as error:
         raise LimitError(f"there is not enough memory to {task} the model{cause_of(error)}; {SEE_LIMITS}") from None
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Nearly all that reading or compiling a model allocates lives to its end, so collecting would only take time."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

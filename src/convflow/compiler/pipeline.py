@@ -1,7 +1,6 @@
 """The compiler's stages, in order. A warm start never imports this."""
 
 import ctypes
-import gc
 import math
 import threading
 from collections.abc import Iterator
@@ -24,7 +23,7 @@ from convflow.ir.graph import Region, TensorInfo, Value, format_region
 from convflow.ir.guards import GuardValues
 from convflow.ir.plan import Plan, format_steps
 from convflow.ir.sizes import Size
-from convflow.limits import within_means
+from convflow.limits import within_means, without_collecting
 from convflow.ops.control import OpenRank
 from convflow.runtime.loader import NativeCode
 from convflow.stopping import Holding
@@ -55,16 +54,12 @@ def _default_float_mode() -> Iterator[None]:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Nearly all that the compiler allocates lives to its end, so collecting meanwhile would only take time."""
     global _is_compiling
-    with lock, within_means("compile"), _default_float_mode(), progress.task():
-        collecting, is_outermost, _is_compiling = gc.isenabled(), not _is_compiling, True
-        gc.disable()
+    with lock, within_means("compile"), _default_float_mode(), progress.task(), without_collecting():
+        is_outermost, _is_compiling = not _is_compiling, True
         try:
             yield
         finally:
-            if collecting:
-                gc.enable()
             if is_outermost:
                 _is_compiling = False
                 sizes.forget_answers()

@@ -1,6 +1,5 @@
 """Writes the bytecode, and turns size expressions into instructions."""
 
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -35,7 +34,7 @@ class BytecodeWriter:
         self.registers = [0] * Register.FIRST_FREE
         self._numbers: dict[int, int] = {0: Register.ZERO}
         self._symbols: dict[Symbol, int] = {SEED: Register.SEED}
-        self._computed: ChainMap[Dim | Atom | tuple[int, int, int], int] = ChainMap()
+        self._computed: dict[Dim | Atom | tuple[int, int, int], int] = {}
 
     @property
     def numbers(self) -> dict[int, int]:
@@ -54,9 +53,10 @@ class BytecodeWriter:
         """Sizes computed inside are forgotten afterwards, since the block may not run."""
         self.emit(Opcode.JUMP_IF_ZERO, register)
         target = len(self.words) - 2
-        self._computed = self._computed.new_child()
+        known = len(self._computed)
         yield
-        self._computed = self._computed.parents
+        while len(self._computed) > known:
+            self._computed.popitem()
         self.words[target] = len(self.words)
 
     def symbol(self, symbol: Symbol) -> int:

@@ -16,7 +16,7 @@ from convflow.importers import hub
 from convflow.importers.formats import impostor, is_tensorflow
 from convflow.ir.dtypes import Array
 from convflow.ir.graph import SourceGraph
-from convflow.limits import require_memory, within_means
+from convflow.limits import require_memory, within_means, without_collecting
 from convflow.runtime import cache
 from convflow.system import host
 
@@ -102,7 +102,7 @@ class _Files:
 
     def parse(self) -> SourceGraph:
         try:
-            with within_means("read"), progress.stage("reading the model"):
+            with within_means("read"), progress.stage("reading the model"), without_collecting():
                 held = [self._main.read()]  # so that parsing can let go of the bytes
                 require_memory(2 * len(held[0]))
                 return self._tensorflow(held.pop()) if is_tensorflow(held[0]) else self._onnx(held)

@@ -12,6 +12,7 @@ from convflow.errors import DeviceError, ShapeError
 from convflow.ir.dtypes import Array, container_of, dtype_named
 from convflow.ir.graph import TensorInfo, VariableState
 from convflow.ir.guards import NAMES_HOLD, Guard, GuardsNeeded, GuardValues, namesakes
+from convflow.limits import without_collecting
 from convflow.lru import LRU
 from convflow.runtime import cache
 from convflow.runtime.runner import Runnable, Runner
@@ -89,6 +90,7 @@ class VariantCache(ABC):
             steps=StepInfo(**header["steps"]),
         )
 
+    @without_collecting()  # also while the compiler is imported
     def _new_entry(self, key: VariantKey) -> cache.Draft:
         compiled, subgraph = self._compile(dict(key)), self.request.subgraph
         outputs = zip(compiled.outputs or self.request.declared_outputs, self.request.output_names, strict=True)

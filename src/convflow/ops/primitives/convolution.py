@@ -161,7 +161,9 @@ class WeightGradient(Primitive):
     def gradient(self, dy: Value, result: Value, inputs: Sequence[Value], wanted: Sequence[bool]) -> Gradients:
         x, output_gradient = inputs
         return [
-            emit(Conv(_to_sizes_of(x, self.windows), self.groups, True, is_gradient=True), output_gradient, dy) if wanted[0] else None,
+            emit(Conv(_to_sizes_of(x, self.windows), self.groups, True, is_gradient=True), output_gradient, dy)
+            if wanted[0]
+            else None,
             emit(Conv(self.windows, self.groups, False), x, dy) if wanted[1] else None,
         ]
 

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 from convflow.backends.llvm.builder.checks import TRUSTED, Bounds, BoundsChecks
 from convflow.backends.llvm.builder.registers import Index, Operand, Reg
@@ -50,6 +51,20 @@ class Local:
 
 def _pointers(registers: Iterable[Reg]) -> list[Reg]:
     return [register for register in registers if register.type == POINTER]
+
+
+@lru_cache(maxsize=4096)
+def _literal(type: Type, number: float) -> str:
+    if type.kind == "f":
+        if type.bits == 32:
+            (number,) = struct.unpack("f", struct.pack("f", number))
+        text = f"0x{struct.pack('>d', number).hex()}"
+    elif type.kind == "b":
+        text = "true" if number else "false"
+    else:
+        half = 1 << type.bits - 1
+        text = str((int(number) + half) % (2 * half) - half)
+    return text if type.lanes == 1 else f"splat ({type.of(1)} {text})"
 
 
 class Code:
@@ -164,19 +179,11 @@ class Code:
             return self.value(POINTER, f"alloca {type}, i32 {count}{', align 64' * (count > 8)}")
 
     def constant(self, type: Type, number: float) -> Reg:
-        if type.kind == "f":
-            if type.bits == 32:
-                (number,) = struct.unpack("f", struct.pack("f", number))
-            text = f"0x{struct.pack('>d', number).hex()}"
-        elif type.kind == "b":
-            text = "true" if number else "false"
-        else:
-            half = 1 << type.bits - 1
-            text = str((int(number) + half) % (2 * half) - half)
-        return Reg(self, type, text if type.lanes == 1 else f"splat ({type.of(1)} {text})", number)
+        # Floats are not remembered, since 0.0 equals -0.0.
+        return Reg(self, type, (_literal.__wrapped__ if type.kind == "f" else _literal)(type, number), number)
 
     def index(self, index: Index) -> Reg:
-        return index if isinstance(index, Reg) else self.constant(I64, index)
+        return index if isinstance(index, Reg) else Reg(self, I64, _literal(I64, index), index)
 
     def lane_numbers(self, type: Type) -> Reg:
         return Reg(self, type, "<" + ", ".join(f"{type.of(1)} {lane}" for lane in range(type.lanes)) + ">")

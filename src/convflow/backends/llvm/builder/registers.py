@@ -28,10 +28,19 @@ class Reg:
         raise TypeError("a register has no value while code is generated; use Code.when or Code.select")
 
     def _binary(self, other: Operand, floating: str, signed: str, unsigned: str = "", swap: bool = False) -> Reg:
-        a, b = self.code.unify(*((other, self) if swap else (self, other)))
-        instruction = {"f": floating, "i": signed}.get(a.type.kind, unsigned or signed)
-        result = a.type.holding("b", 1) if "cmp" in instruction else a.type
-        return self.code.value(result, f"{instruction} {a}, {b.name}")
+        code, a = self.code, self
+        # Most operands need no unifying, which would take most of the time.
+        if not isinstance(other, Reg):
+            b = code.constant(a.type, other)
+        elif other.type.lanes == a.type.lanes:
+            b = other
+        else:
+            a, b = code.unify(a, other)
+        a, b = (b, a) if swap else (a, b)
+        type = a.type
+        instruction = floating if type.kind == "f" else signed if type.kind == "i" else unsigned or signed
+        result = type.holding("b", 1) if "cmp" in instruction else type
+        return code.value(result, f"{instruction} {type!s} {a.name}, {b.name}")
 
     def _is_neutral(self, other: Operand, number: int) -> bool:
         return self.type.kind != "f" and not isinstance(other, Reg) and other == number
@@ -164,7 +173,9 @@ class Reg:
         if isinstance(offset, int) and offset == 0:
             return self
         element = I64 if element == POINTER else element  # a pointer has a whole word, even where it needs only half
-        moved = self.code.value(POINTER, f"getelementptr {element.of(1)}, {self}, {self.code.index(offset)}")
+        moved = self.code.value(
+            POINTER, f"getelementptr {element.of(1)!s}, ptr {self.name}, {self.code.index(offset)!s}"
+        )
         moved.bounds = self.bounds
         return moved
 
@@ -182,11 +193,13 @@ class Reg:
 
     def load(self, type: Type, offset: Index = 0, aligned: bool = True) -> Reg:
         alignment = type.element_bytes if aligned else 1
-        return self.code.value(type, f"load {type}, {self._accessed(offset, type)}, align {alignment}")
+        return self.code.value(type, f"load {type!s}, ptr {self._accessed(offset, type).name}, align {alignment}")
 
     def store(self, value: Reg | int, offset: Index = 0) -> None:
         value = self.code.index(value)
-        self.code.do(f"store {value}, {self._accessed(offset, value.type)}, align {value.type.element_bytes}")
+        self.code.do(
+            f"store {value!s}, ptr {self._accessed(offset, value.type).name}, align {value.type.element_bytes}"
+        )
 
     def load_masked(self, type: Type, mask: Reg) -> Reg:
         """The other lanes are zero."""

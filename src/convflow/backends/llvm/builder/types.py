@@ -11,10 +11,11 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 1
 
-    @cache  # noqa: B019 (there are few types, and these two take much of the time to emit)
+    @cache  # noqa: B019 (there are few types, and these take much of the time to emit)
     def of(self, lanes: int) -> Type:
         return Type(self.kind, self.bits, lanes)
 
+    @cache  # noqa: B019
     def holding(self, kind: str, bits: int | None = None) -> Type:
         return Type(kind, bits or self.bits, self.lanes)
 
