@@ -156,6 +156,15 @@ def test_a_helper_compiles_and_is_gone_afterwards(helpers, monkeypatch):
     assert [helper._process.poll() is not None for helper in helpers] == [True]
 
 
+def test_a_helper_that_was_started_ahead_is_used_or_ended(helpers, monkeypatch):
+    monkeypatch.setattr(compiling, "_TEXT_PER_HELPER", 1 << 40)
+    monkeypatch.setattr(compiling, "_LEAST_NODES_AHEAD", 0)
+    monkeypatch.setattr(codegen, "machine_code", lambda *_: pytest.fail("it compiled here"))
+    assert_layer_works()
+    cf.compile(cf.load(layer()), outputs="y")  # all of whose kernels are known
+    assert [helper._process.poll() is not None for helper in helpers] == [True, True]
+
+
 def test_the_work_of_a_helper_that_dies_is_done_here(helpers, monkeypatch):
     ask = codegen.Helper.machine_code
     monkeypatch.setattr(codegen.Helper, "machine_code", lambda self, *job: self.stop() or ask(self, *job))

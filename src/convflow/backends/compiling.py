@@ -5,7 +5,8 @@ Helpers compile while Python goes on emitting. A small program is not worth star
 
 import threading
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import numpy as np
@@ -23,7 +24,32 @@ _TEXT_PER_HELPER = 200_000  # characters of waiting IR, which take longer than i
 _TEXT_PER_BATCH = 100_000  # each batch has to wait for the GIL a few times
 _MOST_HELPERS = 7  # about as many as Python can keep busy
 _BYTES_PER_HELPER = 96 << 20
+_LEAST_NODES_AHEAD = 100
 _known = LRU[bytes](4096)
+_started: list[codegen.Helper] = []  # and not yet taken by a queue
+
+
+def _another_helper(running: int) -> codegen.Helper | None:
+    if running >= min(host.usable_cores() - 1, _MOST_HELPERS) or not codegen.Helper.is_possible():
+        return None
+    if (spare := host.spare_bytes()) is not None and spare < _BYTES_PER_HELPER * (running + 2):
+        return None
+    try:
+        return codegen.Helper()
+    except OSError:
+        return None
+
+
+@contextmanager
+def helper_ahead(nodes: int) -> Iterator[None]:
+    """For a graph of many nodes, the first helper starts while that is lowered. Call it under the compiler's lock."""
+    if nodes >= _LEAST_NODES_AHEAD and not _started and (helper := _another_helper(0)):
+        _started.append(helper)
+    try:
+        yield
+    finally:
+        while _started:
+            _started.pop().close()
 
 
 class CodeQueue:
@@ -36,7 +62,7 @@ class CodeQueue:
         self._backlog = 0  # the characters that are waiting
         self._fresh: list[Function] = []
         self._helpers: list[tuple[codegen.Helper, threading.Thread]] = []
-        self._spare_cores: int | None = None
+        self._may_grow = True
         self._is_finishing = self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -65,25 +91,21 @@ class CodeQueue:
                 self._waiting.append(function)
                 self._backlog += len(function.text)
                 self._changed.notify()
-        if self._backlog > _TEXT_PER_HELPER * (len(self._helpers) + 1) and self._spare_cores != 0:
-            self._start_helper()
+        is_behind = self._backlog > _TEXT_PER_HELPER * (len(self._helpers) + 1)
+        if self._may_grow and (is_behind or (_started and code is None)):
+            self._may_grow = self._add_helper()
 
-    def _start_helper(self) -> None:
-        if self._spare_cores is None:
-            self._spare_cores = min(host.usable_cores() - 1, _MOST_HELPERS) if codegen.Helper.is_possible() else 0
-        if (spare := host.spare_bytes()) is not None and spare < _BYTES_PER_HELPER * (len(self._helpers) + 2):
-            self._spare_cores = 0
-        if self._spare_cores:
-            self._spare_cores -= 1
-            with suppress(OSError):
-                helper = codegen.Helper()
-                thread = threading.Thread(target=self._feed, args=[helper], name="convflow compiler", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError:  # the system has no thread to spare
-                    helper.close()
-                else:
-                    self._helpers.append((helper, thread))
+    def _add_helper(self) -> bool:
+        if not (helper := _started.pop() if _started else _another_helper(len(self._helpers))):
+            return False
+        thread = threading.Thread(target=self._feed, args=[helper], name="convflow compiler", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the system has no thread to spare
+            helper.close()
+            return False
+        self._helpers.append((helper, thread))
+        return True
 
     def _feed(self, helper: codegen.Helper) -> None:
         """If the helper fails, its batch goes back, and any error comes up again in the caller's thread."""

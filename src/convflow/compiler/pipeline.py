@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from convflow import debug, progress
 from convflow.backends.base import Backend
+from convflow.backends.compiling import helper_ahead
 from convflow.backends.llvm.codegen import machine_code
 from convflow.backends.llvm.target import describe
 from convflow.compiler.lowering.loop_invariants import hoist_packing
@@ -86,7 +87,7 @@ def _as_container(info: TensorInfo) -> TensorInfo:
 
 
 def compile_region(region: Region, backend: Backend) -> Executable:
-    with compiling():
+    with compiling(), helper_ahead(len(region.nodes)):
         return backend.assemble(plan_region(region, backend))
 
 
