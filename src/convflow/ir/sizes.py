@@ -148,7 +148,8 @@ class Size:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self.symbols: frozenset[Symbol] = frozenset().union(*(atom.symbols for term in terms for atom in term))
+        parts = [atom.symbols for term in terms for atom in term]
+        self.symbols: frozenset[Symbol] = parts[0] if len(parts) == 1 else frozenset().union(*parts)
         self._hash = hash(frozenset(terms.items()))
 
     def __hash__(self) -> int:
@@ -176,6 +177,8 @@ class Size:
         counts = len(self.terms), len(_terms(other))
         if min(counts) > 1 and math.prod(counts) > _MAX_PRODUCT_TERMS:
             return _opaque(self) * _opaque(other)
+        if isinstance(other, int):
+            return _polynomial({term: factor * other for term, factor in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             fresh = (atom for atom in right if not (atom.is_condition and atom in left))
@@ -189,8 +192,12 @@ class Size:
     def __neg__(self) -> Dim:
         return self * -1
 
+    @_remembered
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        terms = dict(self.terms)
+        for term, factor in _terms(other).items():
+            terms[term] = terms.get(term, 0) - factor
+        return _polynomial(terms)
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -365,10 +372,14 @@ def round_up(a: Dim, multiple: Dim) -> Dim:
 
 def _extreme(function: str, sign: int, sizes: Iterable[Dim]) -> Dim:
     """Of the candidates, only those stay that no other is sure to beat."""
+
+    def least_lead(a: Dim, b: Dim) -> float:
+        return bounds(a - b if sign > 0 else b - a)[0]
+
     kept: list[Dim] = []
     for size in (part for whole in sizes for part in _arguments(function, whole)):
-        if not any(bounds((other - size) * sign)[0] >= 0 for other in kept):
-            kept = [other for other in kept if bounds((size - other) * sign)[0] < 0] + [size]
+        if not any(least_lead(other, size) >= 0 for other in kept):
+            kept = [other for other in kept if least_lead(size, other) < 0] + [size]
     return kept[0] if len(kept) == 1 else _call(function, *kept)
 
 

@@ -6,7 +6,7 @@ are 0 or 1, so one compiled kernel serves every launch that differs only in them
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from convflow.backends.llvm.abi import ALIGNMENT, Argument
 from convflow.backends.llvm.builder import I8, I64, POINTER, Code, Function, Index, Local, Reg, Type, is_number
@@ -60,7 +60,7 @@ class Cursor:
             if self.moves_along(axis) and not is_number(count, 0):
                 distance = count * self.strides[axis]
                 base = base + distance if self.element is None else base.at(distance, self.element)
-        return replace(self, base=base)
+        return Cursor(base, self.element, self.strides, self.may_be_dense, self.indexed, self.message)
 
 
 Cursors = dict[Expr, Cursor]
