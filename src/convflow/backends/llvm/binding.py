@@ -22,8 +22,6 @@ def target_machine(triple: str, cpu: str, features: str, level: int) -> Any:
         features += ",+evex512"  # without it, those versions have AVX-512's instructions but not its 512-bit registers
     if "vnni" in features:
         features += ",+fast-dpwssd"  # or LLVM would split that instruction in two
-    if "+avx512bf16" in features or "+avxvnni" in features:
-        features += ",-idivq-to-divl"  # these cores divide fast, and a branch around each division is slow to compile
     return binding.Target.from_triple(triple).create_target_machine(cpu, features, level, "pic", "small")
 
 
