@@ -31,9 +31,10 @@ WEB_CASES = ("Piper medium", "YOLOv8n")
 
 
 def seconds_to_answer(model: Path, folder: Path, threads: int) -> tuple[float, np.ndarray]:
-    arguments = [HERE / "first_answer.py", model, str(threads), folder / "feeds.npz", folder / "out.npy"]
+    engine = "export" if model.is_dir() else "onnxruntime"
+    arguments = [HERE / "first_result.py", engine, model, str(threads), folder / "feeds.npz", folder / "out.npy"]
     start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True)
+    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start, np.load(folder / "out.npy")
 
 

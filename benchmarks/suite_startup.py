@@ -1,4 +1,4 @@
-"""From launching a process to Piper medium's first sentence, on two threads; and how time grows with length."""
+"""From launching a process to a model's first result, on two threads; and how time grows with length."""
 
 import compileall
 import os
@@ -25,16 +25,17 @@ STARTS = {
 }
 
 
-def one_round(folder: Path) -> dict[str, tuple[float, float]]:
+def one_round(folder: Path, model: Path, feeds: dict[str, np.ndarray]) -> dict[str, tuple[float, float]]:
     """Seconds and peak megabytes of each start. The cold one fills the cache for the warm one."""
-    np.savez(folder / "feeds.npz", **voice_feeds("medium"))
+    np.savez(folder / "feeds.npz", **feeds)
     environment = os.environ | {"CONVFLOW_CACHE_DIR": str(folder / "cache")}
-    results, answers, model = {}, [], voice_path("medium")
+    results, answers = {}, []
     for name, engine in STARTS.items():
         arguments = [
-            Path(__file__).with_name("first_sentence.py"),
+            Path(__file__).with_name("first_result.py"),
             engine,
             model,
+            "2",
             folder / "feeds.npz",
             folder / "out.npy",
         ]
@@ -48,14 +49,17 @@ def one_round(folder: Path) -> dict[str, tuple[float, float]]:
 
 def run(settings: Settings) -> None:
     compileall.compile_dir(Path(cf.__file__).parent, quiet=1)  # as pip does when it installs a package
-    rounds = []
-    for _ in range(min(settings.rounds, 3)):
-        with tempfile.TemporaryDirectory() as folder:
-            rounds.append(one_round(Path(folder)))
-    print_header("Start-up", ["Process", "Seconds", "Peak MiB"])
-    for name in STARTS:
-        seconds, memory = (statistics.median(column) for column in zip(*(row[name] for row in rounds), strict=True))
-        print_row(name, f"{seconds:.2f}", f"{memory:.0f}")
+    print_header("Start-up", ["Model", "Process", "Seconds", "Peak MiB"])
+    models = {"Piper medium": (voice_path("medium"), voice_feeds("medium"))}
+    models |= {name: (MODELS[name].path(), MODELS[name].typical_feeds()) for name in ("YOLOv8n", "Kokoro front")}
+    for model, (path, feeds) in models.items():
+        rounds = []
+        for _ in range(min(settings.rounds, 5)):
+            with tempfile.TemporaryDirectory() as folder:
+                rounds.append(one_round(Path(folder), path, feeds))
+        for name in STARTS:
+            seconds, memory = map(statistics.median, zip(*(row[name] for row in rounds), strict=True))
+            print_row(model, name, f"{seconds:.2f}", f"{memory:.0f}")
 
     front = MODELS["wav2vec2 front"]
     ((name, usual),) = front.typical_feeds().items()
