@@ -25,7 +25,7 @@ _FIRST_PAGE, _LAST_PAGE = 2, 4
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """A decoder is to get `header`, then the bytes from `start` to `stop`. The next part begins at `end`."""
 
     header: bytes

@@ -3,7 +3,7 @@
 import re
 from typing import BinaryIO
 
-from convflow.cli.data.audio_containers import Part, find
+from convflow.cli.data.audio_containers import FilePart, find
 
 _START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _FRAME = re.compile(rb"\xff[\xf8\xf9]")
@@ -12,7 +12,7 @@ _TAIL_BYTES, _MOST_HEADER_BYTES = 1 << 20, 16
 _MOST_METADATA_BLOCKS = 1 << 12
 
 
-def flac_part(file: BinaryIO, start: int) -> Part:
+def flac_part(file: BinaryIO, start: int) -> FilePart:
     """It has a new `header` if its own counts too few samples. Frames have checksums, which the decoder tests."""
     first = find(file, _START, start)
     end = find(file, _START, first + 1)
@@ -25,8 +25,8 @@ def flac_part(file: BinaryIO, start: int) -> Part:
     file.seek(tail := max(end - _TAIL_BYTES, frames))
     held = (_last_sample(file.read(max(end - tail, 0)), block) or opening.stop) - opening.start
     if 0 < stated < held < 1 << _COUNT_BITS:
-        return Part((int.from_bytes(head) + held - stated).to_bytes(len(head)), first + len(head), end, end)
-    return Part(b"", start, end, end)
+        return FilePart((int.from_bytes(head) + held - stated).to_bytes(len(head)), first + len(head), end, end)
+    return FilePart(b"", start, end, end)
 
 
 def _end_of_metadata(file: BinaryIO, at: int) -> int:

@@ -9,7 +9,7 @@ import re
 import struct
 from typing import BinaryIO, NamedTuple
 
-from convflow.cli.data.audio_containers import CUT_SHORT, MOST_FILLER_BYTES, Part
+from convflow.cli.data.audio_containers import CUT_SHORT, MOST_FILLER_BYTES, FilePart
 from convflow.errors import InputError
 
 FRAME_START = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
@@ -81,7 +81,7 @@ def _past_tags(file: BinaryIO, at: int) -> int:
             return at
 
 
-def mp3_part(file: BinaryIO, start: int) -> Part | None:
+def mp3_part(file: BinaryIO, start: int) -> FilePart | None:
     """The first of the files that were joined from `start` on, as a rule the only one; None if it is not MP3."""
     size, first = file.seek(0, os.SEEK_END), _past_tags(file, start)
     head = _head(file, first)
@@ -103,5 +103,5 @@ def mp3_part(file: BinaryIO, start: int) -> Part | None:
     if end > size or count < (stated or 1):
         raise InputError(CUT_SHORT)
     if count == stated:  # its own first frame also tells the encoder's delay
-        return Part(b"", first, at, end)
-    return Part(_counting_frame(head, count), sound, at, end)
+        return FilePart(b"", first, at, end)
+    return FilePart(_counting_frame(head, count), sound, at, end)
