@@ -64,28 +64,28 @@ class Primitive(Op):
 
     def map_sizes(self, change: Callable[[Size], Dim]) -> Self:
         """A copy in which each symbolic size among the attributes is changed."""
-
-        def visit(item: Any) -> Any:
-            if isinstance(item, Size):
-                return change(item)
-            if isinstance(item, tuple):
-                return tuple(map(visit, item))
-            if is_dataclass(item) and not isinstance(item, type):
-                return replace(item, **{name: visit(part) for name, part in vars(item).items()})
-            return item
-
-        return cast(Self, visit(self))
+        return cast(Self, _with_sizes(self, change))
 
     def sizes(self) -> list[Size]:
         """The symbolic sizes among the attributes."""
+        return _sizes_in(self)
 
-        def within(item: Any) -> list[Size]:
-            if isinstance(item, Size):
-                return [item]
-            parts = item if isinstance(item, tuple) else vars(item).values() if is_dataclass(type(item)) else ()
-            return [size for part in parts if not isinstance(part, int | str) for size in within(part)]
 
-        return within(self)
+def _with_sizes(item: Any, change: Callable[[Size], Dim]) -> Any:
+    if isinstance(item, Size):
+        return change(item)
+    if isinstance(item, tuple):
+        return tuple(_with_sizes(part, change) for part in item)
+    if is_dataclass(item) and not isinstance(item, type):
+        return replace(item, **{name: _with_sizes(part, change) for name, part in vars(item).items()})
+    return item
+
+
+def _sizes_in(item: Any) -> list[Size]:
+    if isinstance(item, Size):
+        return [item]
+    parts = item if isinstance(item, tuple) else vars(item).values() if is_dataclass(type(item)) else ()
+    return [size for part in parts if not isinstance(part, int | str) for size in _sizes_in(part)]
 
 
 class Composite(Op):
