@@ -177,11 +177,12 @@ def test_tensors_that_the_file_does_not_hold(monkeypatch, tmp_path):
             cf.load(source)
 
 
-def test_folding_stops_at_its_limit_and_a_huge_tensor_is_refused(monkeypatch):
+def test_folding_stops_at_its_limit_and_a_huge_tensor_is_refused(monkeypatch, tmp_path):
     def doubling(times):
         nodes = [node("Concat", f"t{index} t{index}", f"t{index + 1}", axis=0) for index in range(times)]
         return model([*nodes, node("ReduceSum", f"t{times}")], {}, {"t0": np.float32([1, 2])})
 
+    monkeypatch.setenv("CONVFLOW_CACHE_DIR", str(tmp_path))  # trimming the other tests' entries takes megabytes
     monkeypatch.setattr(limits, "MAX_FOLDED_BYTES", 1 << 16)
     assert run(doubling(16), {})[0] == 3 << 16
     tracemalloc.start()
