@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+# On some CPUs TensorFlow would swap in oneDNN's kernels, which round QuantizeV2 differently from its own.
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+
 import tensorflow as tf
 
 v1 = tf.compat.v1
