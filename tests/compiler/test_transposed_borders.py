@@ -37,15 +37,14 @@ def test_fed_and_constant_weights(every_cpu, monkeypatch, x_shape, w_shape, opti
     assert_as_in_pytorch(cf.jit(lambda x: convolve(x, w, **options))(x), x, w, **options)
 
 
-@pytest.fixture
-def layer():
-    feeds = {"x": normal(1, 8, 30_000), "w": spoilt((8, 8, 4), np.inf)}
-    return model([node("ConvTranspose", "x w", strides=[2])], feeds), feeds
-
-
-def test_in_tiles(layer):
-    data, feeds = layer
-    assert_as_in_pytorch(run(data, feeds, memory_limit="1MB")[0], *feeds.values(), stride=2)
+@pytest.mark.parametrize("value", [1, np.inf])
+def test_in_tiles(value):
+    feeds = {"x": normal(1, 8, 30_000), "w": spoilt((8, 8, 4), value)}
+    nodes = [node("ConvTranspose", "x w", "wide", strides=[2]), node("Neg", "wide")]
+    program = cf.compile(cf.load(model(nodes, feeds)), memory_limit="500KB")
+    (y,) = program.run(feeds).values()
+    assert_as_in_pytorch(-y, *feeds.values(), stride=2)
+    assert max(row.calls for row in program.profile(feeds)) > 1
 
 
 def test_on_a_gpu(gpu):

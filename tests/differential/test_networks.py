@@ -13,6 +13,7 @@ from differential.precisions import PRECISIONS
 from differential.workers import outcomes
 
 SHARE = range(72)
+KEPT = (2379, 2927)  # transposed layers with fed weights, in tiles
 LAYERS = ("plain", "strided", "dilated", "grouped", "depthwise", "pointwise", "transposed", "linear", "MaxPool")
 WANTED = {
     "mode": MODES,
@@ -37,7 +38,7 @@ def missing(cases, wanted):
 
 
 def test_the_share_agrees_with_pytorch():
-    done = list(outcomes(SHARE))
+    done = list(outcomes([*SHARE, *KEPT]))
     failures = [f"{draw(outcome.seed)}\n{outcome.failure}" for outcome in done if outcome.failure]
     assert not failures, "\n\n".join(failures)
     assert {"several tiles", "several chunks"} <= {event for outcome in done for event in outcome.events}

@@ -62,7 +62,7 @@ def has_code(kind):
     tree = ast.parse(inspect.getsource(scheduler))
     cases = {ast.unparse(part.cls) for part in ast.walk(tree) if isinstance(part, ast.MatchClass)}
     return any(base.__name__ in cases for base in kind.__mro__) or kind in lowering_rules(
-        check_options().backend, Region()
+        check_options().backend, Region(), may_branch=True
     )
 
 

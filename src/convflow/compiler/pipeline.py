@@ -25,7 +25,7 @@ from convflow.ir.guards import GuardValues
 from convflow.ir.plan import Plan, format_steps
 from convflow.ir.sizes import Size
 from convflow.limits import within_means, without_collecting
-from convflow.ops.control import OpenRank
+from convflow.ops.control import Control, OpenRank
 from convflow.runtime.loader import NativeCode
 from convflow.stopping import Holding
 from convflow.vm.executable import Executable
@@ -86,17 +86,19 @@ def _as_container(info: TensorInfo) -> TensorInfo:
     return TensorInfo(info.name, element_dtype(info.dtype), None, container_of(info.dtype))
 
 
-def compile_region(region: Region, backend: Backend) -> Executable:
+def compile_region(region: Region, backend: Backend, may_branch: bool = True) -> Executable:
+    """Unless it `may_branch`, a dry run can tell all the memory that it will use."""
     with compiling(), helper_ahead(len(region.nodes)):
-        return backend.assemble(plan_region(region, backend))
+        return backend.assemble(plan_region(region, backend, may_branch))
 
 
-def plan_region(region: Region, backend: Backend) -> Plan:
+def plan_region(region: Region, backend: Backend, may_branch: bool = True) -> Plan:
     with compiling():
         debug.show("graph", "typed graph", lambda: format_region(region))
         with progress.stage("packing weights"):
             fold_channel_scales(region)
-            lowered = rebuild(region, lowering_rules(backend, region))
+            lowered = rebuild(region, lowering_rules(backend, region, may_branch))
+            assert may_branch or not any(isinstance(node.op, Control) for node in lowered.nodes)
             hoist_packing(lowered)
         debug.show("graph", "lowered graph", lambda: format_region(lowered))
         with progress.stage("scheduling"):

@@ -1,5 +1,7 @@
 """The rules under which a typed graph is built again to lower it."""
 
+from functools import partial
+
 from convflow.backends.base import Backend
 from convflow.compiler.lowering.activations import quicken_gelu, quicken_softmax
 from convflow.compiler.lowering.scatters import add_in_float64
@@ -19,7 +21,7 @@ from convflow.ops.primitives.reductions import Reduce, Scan
 from convflow.ops.primitives.sorting import ArgSort
 
 
-def lowering_rules(backend: Backend, region: Region) -> Rules:
+def lowering_rules(backend: Backend, region: Region, may_branch: bool) -> Rules:
     """For each operator, the first rule that builds a replacement wins."""
     rules = {op: [*found] for op, found in RULES.items()}
     for op in (Conv, MatMul, Reduce, Scan, Scatter, ArgSort):
@@ -28,7 +30,7 @@ def lowering_rules(backend: Backend, region: Region) -> Rules:
     rules[Scatter].append(add_in_float64)
     for product in (Conv, MatMul, WeightGradient):
         rules.setdefault(product, []).append(_zeros_if_empty)
-    rules[Conv].append(split_into_phases)
+    rules[Conv].append(partial(split_into_phases, may_branch=may_branch))
     rules[Elementwise] += [merge_scales, quicken_gelu, quicken_softmax]
     for kind, own in backend.lowering_rules(region).items():
         rules.setdefault(kind, []).extend(own)

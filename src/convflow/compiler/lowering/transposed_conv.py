@@ -81,7 +81,7 @@ def _tap_by_tap(op: Conv, x: Value, w: Value) -> Value:
     return pad(col2im(products, slidings, (x.shape[0], outputs, *full)), [(0, 0), (0, 0), *ends])
 
 
-def _may_meet_padding(op: Conv, x: Value, w: Value) -> Dim:
+def _may_meet_padding(op: Conv, x: Value, w: Value, may_branch: bool) -> Dim:
     """Whether a weight that is not finite would be multiplied by the zeros beyond the input's ends, and leave a NaN.
 
     Training would pay for a second path in every layer, so the changing weights of a gradient are not looked at.
@@ -97,11 +97,13 @@ def _may_meet_padding(op: Conv, x: Value, w: Value) -> Dim:
         return int(not np.isfinite(compact(w.constant)).all())
     if op.is_gradient:
         return 0
+    if not may_branch:
+        return 1
     zero_or_nan = reduce("add", ew.multiply(w, 0), range(w.rank), keep=False)
     return condition_of(ew.isnan(zero_or_nan))
 
 
-def split_into_phases(op: Conv, x: Value, w: Value) -> Value | None:
+def split_into_phases(op: Conv, x: Value, w: Value, *, may_branch: bool) -> Value | None:
     if not op.transposed:
         return None
     rank, batch, groups = len(op.windows), x.shape[0], op.groups
@@ -136,7 +138,7 @@ def split_into_phases(op: Conv, x: Value, w: Value) -> Value | None:
     pairs = zip(op.windows, lengths, strict=True)
     uncropped = tuple(replace(each, before=each.before // each.stride * each.stride, size=n) for each, n in pairs)
     (result,) = cond(
-        _may_meet_padding(op, x, w),
+        _may_meet_padding(op, x, w, may_branch),
         lambda: [views.move_axis(_tap_by_tap(replace(op, windows=uncropped), x, w), 1, -1)],
         lambda: [emit(views.Reshape((batch, *lengths, groups * outputs)), join([]))],
     )

@@ -46,8 +46,9 @@ def compile_segments(subgraph: Subgraph, guards: GuardValues, backend: Backend, 
                 form = storage_dtype(result.dtype), len(pasted_axes(segmenter.orders[result], tile.axes))
                 for combine in dict.fromkeys([None, tile.combine] if tile.axes else []):
                     segment.pastes.append(len(pieces) + pastes.setdefault((*form, combine), len(pastes)))
-        regions = [*(piece.region for piece in pieces), *(paste_region(*form) for form in pastes)]
-        executables = [pipeline.compile_region(each, backend) for each in regions]
+        # A tile runs in memory that was laid out beforehand.
+        executables = [pipeline.compile_region(each.region, backend, may_branch=not each.tile) for each in pieces]
+        executables += [pipeline.compile_region(paste_region(*form), backend) for form in pastes]
         objects = {name: code for executable in executables for name, code in executable.objects.items()}
         for executable in executables:
             executable.objects = objects
