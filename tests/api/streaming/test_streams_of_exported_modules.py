@@ -10,11 +10,14 @@ from support.models import assert_same, normal, session
 
 import convflow as cf
 
-IN_CI = ["codec", "codec_by_ceiling", "tasnet", "spectral_mask", "pre_emphasis", "unfolded"]
+IN_CI = {
+    "tracer": ["codec", "codec_by_ceiling", "tasnet", "spectral_mask", "pre_emphasis", "unfolded"],
+    "dynamo": ["linear"],
+}
 # These fail to export, or come out with a fixed length.
 NOT_EXPORTABLE = [("overlap_add", "tracer"), ("codec", "dynamo"), ("crnn", "dynamo"), ("codec_by_ceiling", "dynamo")]
 CASES = [
-    pytest.param(name, exporter, marks=[] if name in IN_CI and exporter == "tracer" else pytest.mark.slow)
+    pytest.param(name, exporter, marks=[] if name in IN_CI[exporter] else pytest.mark.slow)
     for name in streaming_modules()
     for exporter in ("tracer", "dynamo")
     if (name, exporter) not in NOT_EXPORTABLE

@@ -25,6 +25,7 @@ from convflow.ops.primitives.joining import Concat, pad
 from convflow.ops.primitives.views import Broadcast, Reshape, Transpose, beneath_shape_changes
 
 _MAX_DENOMINATOR, _MAX_DEPTH = 1 << 10, 32
+_BEYOND_INDICES = 1 << 63
 
 _Split = tuple[int, Dim]
 """A batch and a length."""
@@ -92,6 +93,8 @@ def _combined(span: _IndexRange, function: str, other: Value) -> _IndexRange | N
     if (found := _range_of(other)) is None:
         return None
     low, high = (-found[1], -found[0]) if function == "subtract" else found
+    if (function == "minimum" and low >= _BEYOND_INDICES) or (function == "maximum" and high <= -_BEYOND_INDICES):
+        return span  # as on the side that a Clip leaves open
     is_whole = low == high and low.denominator == 1
     if function in ("add", "subtract") and (is_whole or (span.least is None and not span.is_rounded)):
         least = None if span.least is None else span.least + int(low)
