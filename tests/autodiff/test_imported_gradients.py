@@ -133,7 +133,7 @@ def test_an_lstm_has_one_product_in_each_trip_and_packs_nothing_there(monkeypatc
     lines = capsys.readouterr().err.partition("lowered graph")[2].splitlines()
     depth = min(len(line) - len(line.lstrip()) for line in lines if "While" in line)
     in_trips = "\n".join(line for line in lines if line[: depth + 1].isspace())
-    assert [in_trips.count(name) for name in ("Contraction(", "Correlation(", "Pad(", "Dense(")] == [2, 0, 0, 0]
+    assert [in_trips.count(name) for name in ("CpuGemm(", "CpuWeightGradient(", "Pad(", "Dense(")] == [2, 0, 0, 0]
 
 
 @slow

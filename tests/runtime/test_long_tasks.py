@@ -57,14 +57,14 @@ def sort():
 
 @pytest.fixture
 def watched(monkeypatch):
-    """The run's arena, for each stretch that another thread walked."""
-    arenas, interpret_watched = [], runner.interpret_watched
+    """The run's arena, for each stretch that another thread ran."""
+    arenas, interpret_watched = [], runner._interpret_watched
 
-    def note(walk, arena):
+    def note(interpret, arena):
         arenas.append(arena)
-        interpret_watched(walk, arena)
+        interpret_watched(interpret, arena)
 
-    monkeypatch.setattr(runner, "walk_watched", note)
+    monkeypatch.setattr(runner, "_interpret_watched", note)
     return arenas
 
 

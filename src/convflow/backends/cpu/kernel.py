@@ -174,7 +174,7 @@ class KernelCode(Code):
 
     @contextmanager
     def stoppable_loop(self, start: Index, stop: Index, step: int, strip: int | None) -> Iterator[Index]:
-        """As `loop`, but the task ends early if its run has been stopped; see `runtime/long_tasks.py`.
+        """As `loop`, but the task ends early if its run has been stopped; see `runtime/runner.py`.
 
         It looks once for each `strip` of the range, which must be a multiple of `step`; or with None, never.
         """
