@@ -13,6 +13,7 @@ import soundfile
 import convflow as cf
 from convflow.cli.data.audio import AudioFile, AudioPipe, read_to_end
 from convflow.cli.data.flac import flac_part
+from convflow.limits import without_collecting
 
 
 def read_audio(path, dtype):
@@ -179,7 +180,8 @@ def test_an_interrupt_is_never_swallowed(tmp_path, kind):
     before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         for _ in range(20):
-            with pytest.raises(KeyboardInterrupt):
+            # Python would ignore an interrupt in Hypothesis's callback for the collector.
+            with without_collecting(), pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
                 for _ in range(500):
                     assert len(read_audio(path, None)) == 10 * len(SOUND)
